@@ -4,6 +4,17 @@ from glob import glob
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildBesideSource(build_ext):
+    """Also leave the executor in the source folder, which in a clone hides the installed package."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.inplace:
+            self.copy_extensions_to_source()
+
 
 executor = Extension(
     "scanengine.perform",
@@ -14,4 +25,4 @@ executor = Extension(
     extra_link_args=["-pthread"],
 )
 
-setup(ext_modules=cythonize([executor], build_dir="build"))
+setup(ext_modules=cythonize([executor], build_dir="build"), cmdclass={"build_ext": BuildBesideSource})

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import importlib
 import importlib.metadata
 import os
+import platform
+import shutil
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,13 +20,17 @@ import numpy as np
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.cpu import blas
-from scanengine.cpu.compiler import find_compiler
+from scanengine.cpu.compiler import NoCompilerError, find_compiler
 from scanengine.cpu.threads import available_cores
 from scanengine.gpu.compiler import find_compiler as find_cuda_compiler
 from scanengine.gpu.device import open_device
 
-SUMMARY = "say what works on this machine, and how to mend the rest"
+SUMMARY = "Say what works on this machine, and how to mend the rest."
+
 _NEWEST_CUDA = 99
+_NEEDED = {"BLAS", "cpu"}
+_GPU_REMEDY = "with the CUDA toolkit and g++ at hand, run `pip install '.[gpu]'` in scanengine's folder"
+_MPI_REMEDY = "install the system's Open MPI or MPICH (`apt install openmpi-bin`, `brew install open-mpi`)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +43,18 @@ def _compiler() -> str:
     return banner.partition("\n")[0] or program
 
 
+def _vectors() -> str:
+    try:
+        return f"{8 * find_compiler().vector_bytes} bits"
+    except NoCompilerError:
+        raise RuntimeError("only a compiler can tell; see `compiler` above") from None
+
+
 def _blas() -> str:
-    describe = blas.library().scipy_openblas_get_config
+    try:
+        describe = blas.library().scipy_openblas_get_config
+    except (OSError, AttributeError) as error:
+        raise RuntimeError(f"{error}; run `pip install --force-reinstall scipy-openblas32`") from None
     describe.restype = ctypes.c_char_p
     return " ".join(describe().decode().split())
 
@@ -53,20 +71,55 @@ def _cache() -> str:
     return f"{folder}, {sum(entry.stat().st_size for entry in os.scandir(folder)) / 1e6:.0f} MB"
 
 
-def _pycuda() -> str:
+def _version(package: str, remedy: str) -> str:
     try:
-        return importlib.metadata.version("pycuda")
+        return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        raise RuntimeError("not installed; run `pip install '.[gpu]'` in scanengine's folder") from None
+        raise RuntimeError(f"{package} is not installed; {remedy}") from None
 
 
-def _driver() -> str:
+def _pycuda() -> str:
+    version = _version("pycuda", _GPU_REMEDY)
+    try:
+        importlib.import_module("pycuda.driver")
+    except Exception as error:
+        remedy = "see `driver` below" if "libcuda.so" in str(error) else f"uninstall it, and {_GPU_REMEDY}"
+        raise RuntimeError(f"{version} cannot be imported ({error}); {remedy}") from None
+    return version
+
+
+def _driver_version() -> tuple[int, int] | None:
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError:
-        raise RuntimeError("libcuda.so.1 was not found; install NVIDIA's driver, if there is a GPU") from None
-    return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def _driver() -> str:
+    if (version := _driver_version()) is None:
+        raise RuntimeError("libcuda.so.1 was not found; install NVIDIA's driver, if there is a GPU")
+    return "CUDA {}.{}".format(*version)
+
+
+def _nvrtc() -> str:
+    major, _ = _driver_version() or (_NEWEST_CUDA, 0)
+    version = find_cuda_compiler(major).version
+    return version if version.startswith("NVRTC") else f"not installed, but this stands in: {version}"
+
+
+def _mpi() -> str:
+    version = _version("mpi4py", f"run `pip install '.[mpi]'` in scanengine's folder, and {_MPI_REMEDY}")
+    try:
+        importlib.import_module("mpi4py").rc.initialize = False  # where that fails, it ends the process
+        library = importlib.import_module("mpi4py.MPI").Get_library_version()
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise RuntimeError(f"mpi4py {version} cannot be imported ({reason}); {_MPI_REMEDY}") from None
+    if (launcher := shutil.which("mpirun")) is None:
+        raise RuntimeError(f"mpirun is not on the PATH; {_MPI_REMEDY}")
+    return f"mpi4py {version}, {library.splitlines()[0].partition(',')[0]}, {launcher}"
 
 
 def _runs_on(device: str) -> str:
@@ -81,26 +134,35 @@ def _runs_on(device: str) -> str:
 
 _PROBES: dict[str, Callable[[], str]] = {
     "compiler": _compiler,
-    "vectors": lambda: f"{8 * find_compiler().vector_bytes} bits",
+    "vectors": _vectors,
     "BLAS": _blas,
     "threads": lambda: str(se.config.threads or available_cores()),
     "cache": _cache,
     "cpu": lambda: _runs_on("cpu"),
     "PyCUDA": _pycuda,
     "driver": _driver,
-    "NVRTC": lambda: find_cuda_compiler(_NEWEST_CUDA).version,
+    "NVRTC": _nvrtc,
     "cuda": lambda: _runs_on("cuda"),
+    "MPI": _mpi,
 }
 
 
+def _outcome(probe: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they repeat what another line says
+            return True, probe()
+    except Exception as error:  # a broken installation can raise anything
+        return False, str(error) or repr(error)
+
+
 def run(arguments: argparse.Namespace) -> int:
-    """Fails only if the CPU does not work, since a GPU is optional."""
-    print(f"scanengine {se.__version__}, NumPy {np.__version__}")
+    """Fails only if the CPU does not work, since a GPU, MPI and the cache are optional."""
+    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    print(f"scanengine {se.__version__}, NumPy {np.__version__}, {system}")
     failed = set()
     for name, probe in _PROBES.items():
-        try:
-            print(f"ok       {name:9} {probe()}")
-        except (RuntimeError, OSError) as error:
-            print(f"missing  {name:9} {error}")
+        works, text = _outcome(probe)
+        print(f"{'ok' if works else 'missing':8} {name:9}", *text.split(), flush=True)
+        if not works:
             failed.add(name)
-    return int("cpu" in failed)
+    return int(bool(failed & _NEEDED))

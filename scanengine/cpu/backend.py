@@ -41,7 +41,8 @@ class _CpuProgram(CompiledProgram):
         slots, threads = plan_slots(program), settings.threads or available_cores()
         self._cpu = assembler = CpuAssembler(slots, threads, compiler.vector_bytes, profile=settings.profile)
         super().__init__(program, slots, assembler)
-        for register, address in build(assembler.module.functions, compiler, settings.cache_dir).items():
+        self._code = build(assembler.module.functions, compiler, settings.cache_dir)
+        for register, address in self._code.addresses.items():
             assembler.registers[register] = address
         self.link(Memory(), threads)
 

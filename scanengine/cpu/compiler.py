@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
-import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scanengine.lowering.cache import cached
+from scanengine.cpu.loader import Library
+from scanengine.lowering.building import CompilerFailure, ask, run_compiler
+from scanengine.lowering.cache import Recipe, cached
 
 # No -ffast-math: NaN and infinity must survive. Without traps and errno, conditionals and sqrt vectorise.
 _FLAGS = "-std=gnu11 -O2 -fPIC -fwrapv -fno-math-errno -fno-trapping-math -fopenmp-simd -ffp-contract=fast -w"
@@ -24,6 +25,7 @@ _GCC_FLAGS = [
     # The search for the best addressing is cubic in a loop's arrays, and gains little with many.
     "--param=iv-max-considered-uses=32",
 ]
+_TARGET_OPTION = re.compile(r"(?<!\S)(?:-m\S+|-(?:target-cpu|target-feature|tune-cpu) \S+)")
 REMEDY = "install GCC or Clang (`apt install gcc`, `xcode-select --install`), or name one in the variable CC"
 
 
@@ -36,6 +38,8 @@ class Compiler:
     command: tuple[str, ...]
     macros: str
     """All that it predefines, which names its version and the processor's features."""
+    target: str
+    """The options that ``native`` stands for here. Some features of a processor have no macro."""
 
     def defines(self, macro: str) -> bool:
         return f"#define {macro} " in self.macros
@@ -58,21 +62,15 @@ class Compiler:
         widest = ["-mprefer-vector-width=512"] if self.vector_bytes == 64 else []
         return [*self.command, *widest, *([] if self.defines("__clang__") else _GCC_FLAGS)]
 
-    def load(self, source: str, cache_dir: str) -> ctypes.CDLL:
+    def load(self, source: str, cache_dir: str) -> Library:
         command = [*self.tuned_command, "-shared", "-pipe", "-x", "c", "-", "-lm", "-o"]
 
         def build(library: Path) -> None:
-            done = subprocess.run(
-                [*command, library], input=source, capture_output=True, text=True, check=False
-            )
-            if done.returncode:
-                if "No space left" in done.stderr:
-                    raise OSError(0, "no space left")
-                kept = library.parent.parent / library.with_suffix(".c").name
-                kept.write_text(source)
-                raise RuntimeError(f"{command[0]} failed on {kept}:\n{done.stderr[-2000:]}")
+            file = library.with_suffix(".c")
+            file.write_text(source, "utf-8")
+            run_compiler([*command, library], file, library)
 
-        return ctypes.CDLL(str(cached(cache_dir, [source, self.macros, *command], ".so", build)))
+        return cached(cache_dir, Recipe(source, [self.macros, self.target, *command], ".so", build), Library)
 
 
 def find_compiler() -> Compiler:
@@ -83,7 +81,11 @@ def find_compiler() -> Compiler:
 @functools.cache
 def _find(named: str, path: str) -> Compiler:
     reason = "none of cc, gcc and clang is on the PATH"
-    for program, *flags in [shlex.split(named)] if named.strip() else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        candidates = [shlex.split(named)] if named.strip() else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        candidates, reason = [], f"CC is not a command: {error}"
+    for program, *flags in candidates:
         found = shutil.which(program)
         if found is None:
             reason = f"CC names {program!r}, which was not found" if named.strip() else reason
@@ -91,12 +93,17 @@ def _find(named: str, path: str) -> Compiler:
         native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
         is_targeted = any(flag.startswith(("-march=", "-mcpu=")) for flag in flags)
         for tuning in ([],) if is_targeted else ([native], []):
-            command = (found, *_FLAGS.split(), *tuning, *flags)
-            probe = [*command, "-dM", "-E", "-x", "c", "-"]
-            done = subprocess.run(
-                probe, input="#include <string.h>\n", capture_output=True, text=True, check=False
-            )
-            if done.returncode == 0 and "__GNUC__" in done.stdout:
-                return Compiler(command, "\n".join(sorted(done.stdout.splitlines())))
-        reason = f"{found} does not work: {(done.stderr.strip().splitlines() or ['it gave no output'])[0]}"
+            try:
+                return _probed((found, *_FLAGS.split(), *tuning, *flags))
+            except CompilerFailure as failure:
+                reason = ": ".join([failure.summary, *failure.output.strip().splitlines()[:1]])
     raise NoCompilerError(f"there is no C compiler ({reason}); {REMEDY}")
+
+
+def _probed(command: tuple[str, ...]) -> Compiler:
+    preprocess = [*command, "-include", "string.h", "-E", "-x", "c", "-"]
+    macros = sorted(line for line in ask([*preprocess, "-dM"]).splitlines() if line.startswith("#define "))
+    if not any("__GNUC__" in line for line in macros):
+        raise CompilerFailure(f"{command[0]} is not like GCC or Clang")
+    options = _TARGET_OPTION.findall(ask([*preprocess, "-###"]).replace('"', ""))
+    return Compiler(command, "\n".join(macros), " ".join(sorted(options)))

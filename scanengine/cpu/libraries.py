@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from scanengine.cpu.compiler import Compiler
+from scanengine.cpu.loader import Library
 from scanengine.cpu.threads import available_cores
+from scanengine.lowering.building import side_by_side
 from scanengine.lowering.c_source import header
 
 _LIBRARY_CHARACTERS = 16_000
@@ -29,8 +29,13 @@ class Routine(NamedTuple):
     type: str
 
 
-def build(functions: Mapping[int, CFunction | Routine], compiler: Compiler, cache_dir: str) -> dict[int, int]:
-    """The address of each function. Libraries stay loaded, since other programs may share them."""
+class Code(NamedTuple):
+    addresses: dict[int, int]
+    libraries: list[Library]
+    """The addresses are good for as long as these are kept."""
+
+
+def build(functions: Mapping[int, CFunction | Routine], compiler: Compiler, cache_dir: str) -> Code:
     groups: list[dict[int, CFunction]] = []
     symbols: dict[int, tuple[str, str]] = {}
     room = 0
@@ -51,16 +56,10 @@ def build(functions: Mapping[int, CFunction | Routine], compiler: Compiler, cach
         symbols |= {key: (source, f"se_{key}") for key in group}
 
     sources = list(dict.fromkeys(source for source, _ in symbols.values()))
-    load = functools.partial(compiler.load, cache_dir=cache_dir)
-    if len(sources) > 1:
-        with ThreadPoolExecutor(available_cores()) as pool:
-            libraries = dict(zip(sources, pool.map(load, sources), strict=True))
-    else:
-        libraries = {source: load(source) for source in sources}
-    return {
-        key: ctypes.cast(libraries[source][name], ctypes.c_void_p).value or 0
-        for key, (source, name) in symbols.items()
-    }
+    jobs = [functools.partial(compiler.load, source, cache_dir=cache_dir) for source in sources]
+    libraries = dict(zip(sources, side_by_side(jobs, available_cores()), strict=True))
+    addresses = {key: libraries[source].address(name) for key, (source, name) in symbols.items()}
+    return Code(addresses, list(libraries.values()))
 
 
 def _source(compiler: Compiler, code: str) -> str:

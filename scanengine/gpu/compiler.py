@@ -5,19 +5,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Protocol
 
 from scanengine.gpu.libraries import installed, toolkit
-from scanengine.lowering.cache import cached, contents
+from scanengine.lowering.building import CompilerFailure, ask, run_compiler, side_by_side
+from scanengine.lowering.cache import Recipe, cached, contents
 
 
 class CudaCompiler(Protocol):
     version: str
 
     def build(self, source: str, options: list[str], cubin: Path) -> str:
-        """Returns the compiler's log."""
+        """Returns the compiler's log, or raises `CompilerFailure`."""
 
 
 class _Nvrtc:
@@ -42,7 +42,7 @@ class _Nvrtc:
             status = library.nvrtcCompileProgram(program, len(options), encoded)
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if status:
-                raise _failure(self.version, source, cubin, log)
+                raise CompilerFailure(f"{self.version} failed", log)
             cubin.write_bytes(self._fetch(program, "CUBIN"))
             return log
         finally:
@@ -59,24 +59,12 @@ class _Nvrtc:
 class _Nvcc:
     def __init__(self, path: str) -> None:
         self._path = path
-        banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
-        self.version = "nvcc " + banner.strip().rpartition("\n")[2]
+        self.version = "nvcc " + ask([path, "--version"]).strip().rpartition("\n")[2]
 
     def build(self, source: str, options: list[str], cubin: Path) -> str:
         file = cubin.with_suffix(".cu")
-        file.write_text(source)
-        done = subprocess.run(
-            [self._path, "-cubin", *options, file, "-o", cubin], capture_output=True, text=True, check=False
-        )
-        if done.returncode:
-            raise _failure(self.version, source, cubin, done.stdout + done.stderr)
-        return done.stdout + done.stderr
-
-
-def _failure(compiler: str, source: str, cubin: Path, log: str) -> RuntimeError:
-    kept = cubin.parent.parent / cubin.with_suffix(".cu").name
-    kept.write_text(source)
-    return RuntimeError(f"{compiler} failed on {kept}:\n{log[:2000]}")
+        file.write_text(source, "utf-8")
+        return run_compiler([self._path, "-cubin", *options, file, "-o", cubin], file, cubin)
 
 
 @functools.cache
@@ -98,9 +86,7 @@ def find_compiler(driver_major: int) -> CudaCompiler:
 def cubin_for(compiler: CudaCompiler, source: str, architecture: str, cache_dir: str) -> bytes:
     # Line information leaves the machine code as it is, and lets a sanitizer name the line of a fault.
     options = [f"-arch={architecture}", "-std=c++17", "-lineinfo", "-w"]
-    key = [source, compiler.version, *options]
-
-    def build(path: Path) -> None:
-        compiler.build(source, options, path)
-
-    return contents(cached(cache_dir, key, ".cubin", build))
+    build = functools.partial(compiler.build, source, options)
+    recipe = Recipe(source, [compiler.version, *options], ".cubin", build)
+    [cubin] = side_by_side([lambda: cached(cache_dir, recipe, contents)], threads=1)
+    return cubin

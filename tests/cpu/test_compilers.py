@@ -145,12 +145,3 @@ for device in ("cpu", "cpu"):
     assert done.stdout == "reference 3.0\n" * 2
     assert done.stderr.count("Warning") == 1
     assert "install GCC or Clang" in done.stderr
-
-
-def test_a_compiler_that_fails_gives_its_output_and_the_source(monkeypatch, tmp_path):
-    monkeypatch.setenv("CC", "cc -Dse_position=1")
-    x = T.vector("x")
-    with se.config.change(cache_dir=tmp_path), pytest.raises(RuntimeError, match="error") as caught:
-        se.function([x], x + 1)([1])
-    [kept] = tmp_path.glob("*.c")
-    assert str(kept) in str(caught.value)

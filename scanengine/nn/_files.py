@@ -1,17 +1,21 @@
 """Checkpoints: safetensors files that carry a format version and a checksum. Nothing is unpickled.
 
 A model's tensors have the names of its ``state_dict``. Any others are named ``{section}/{name}``.
+A name that the format cannot hold, or that would be misread, is stored escaped, as ``/"{name}"``.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
 import secrets
+import stat
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors
@@ -29,6 +33,9 @@ File = str | os.PathLike[str]
 _VERSION = 1
 _VERSION_KEY = "scanengine.version"
 _SECTIONS = ("optimizer", "best")
+_NEEDS_QUOTING = re.compile(rf'\A(__metadata__\Z|/"|({"|".join(_SECTIONS)})/)|[\ud800-\udfff]')
+_MAX_HEADER_BYTES = 100_000_000
+"""The limit of safetensors itself."""
 
 
 class Checkpoint(NamedTuple):
@@ -85,44 +92,68 @@ def restore(
 
 
 def write_checkpoint(path: File, checkpoint: Checkpoint) -> None:
-    if clash := next((name for name in checkpoint.model if _section_of(name)), None):
-        raise ValueError(f"the name {clash!r} is reserved in checkpoints")
-    tensors = dict(checkpoint.model)
+    tensors = {_quoted(name): array for name, array in checkpoint.model.items()}
     for section in _SECTIONS:
-        tensors |= {f"{section}/{name}": array for name, array in getattr(checkpoint, section).items()}
+        tensors |= {
+            f"{section}/{_quoted(name)}": array for name, array in getattr(checkpoint, section).items()
+        }
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     run = json.dumps(checkpoint.run)
     metadata = {_VERSION_KEY: str(_VERSION), "run": run, "crc32": _checksum(tensors, run)}
-    _write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+    try:
+        _write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _quoted(name: str) -> str:
+    return f'/"{name.encode("unicode_escape").decode()}"' if _NEEDS_QUOTING.search(name) else name
+
+
+def _unquoted(name: str) -> str:
+    return name[2:-1].encode().decode("unicode_escape") if name.startswith('/"') else name
 
 
 def _write_atomically(path: Path, data: bytes) -> None:
+    try:
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):
+        path.write_bytes(data)  # a rename would put a file in the place of a pipe, or of /dev/null
+        return
     path = Path(os.path.realpath(path))  # write through a link, and not over it
     unfinished = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with unfinished.open("xb") as file:
-            if path.exists():
-                unfinished.chmod(path.stat().st_mode & 0o777)
+            if old:
+                _copy_access(old, file.fileno())
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        unfinished.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+
+
+def _copy_access(old: os.stat_result, descriptor: int) -> None:
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):  # only root may do the second
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    os.fchmod(descriptor, old.st_mode & 0o777)
 
 
 def read_checkpoint(path: File) -> Checkpoint:
-    data = Path(path).read_bytes()
     try:
-        tensors, run = _decoded(data)
+        with Path(path).open("rb") as file:
+            tensors, run = _decoded(file)
     except ValueError as error:
         raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
     parts: dict[str, Arrays] = {section: {} for section in ("", *_SECTIONS)}
     for name, array in tensors.items():
         section = _section_of(name)
-        parts[section][name.removeprefix(f"{section}/") if section else name] = array
+        parts[section][_unquoted(name.removeprefix(f"{section}/") if section else name)] = array
     return Checkpoint(parts[""], parts["optimizer"], parts["best"], run)
 
 
@@ -130,8 +161,10 @@ def _section_of(name: str) -> str:
     return next((section for section in _SECTIONS if name.startswith(f"{section}/")), "")
 
 
-def _decoded(data: bytes) -> tuple[Arrays, dict[str, Any]]:
-    metadata = _metadata(data)
+def _decoded(file: BinaryIO) -> tuple[Arrays, dict[str, Any]]:
+    """The header is read first, so that a foreign file is refused however large it is."""
+    header = _header(file)
+    metadata = _metadata(header)
     if (version := metadata.get(_VERSION_KEY)) is None:
         raise ValueError(
             "it is a safetensors file, but not a checkpoint of scanengine; "
@@ -140,7 +173,7 @@ def _decoded(data: bytes) -> tuple[Arrays, dict[str, Any]]:
     if version != str(_VERSION):
         raise ValueError(f"it has format version {version}, and this release reads only version {_VERSION}")
     try:
-        tensors = safetensors.numpy.load(data)
+        tensors = safetensors.numpy.load(header + file.read())
     except (safetensors.SafetensorError, KeyError) as error:
         raise ValueError(f"it is truncated or damaged ({error})") from None
     run = str(metadata.get("run"))
@@ -149,8 +182,9 @@ def _decoded(data: bytes) -> tuple[Arrays, dict[str, Any]]:
     return tensors, json.loads(run)
 
 
-def _metadata(data: bytes) -> dict[str, Any]:
+def _header(file: BinaryIO) -> bytes:
     """A safetensors file starts with the length of its header, and then that header as JSON."""
+    data = file.read(9)
     if len(data) < 9:
         raise ValueError(f"it is truncated: it has only {len(data)} bytes")
     if data[8:9] != b"{":
@@ -158,10 +192,17 @@ def _metadata(data: bytes) -> dict[str, Any]:
             raise ValueError("it is a zip archive or a pickle, as torch.save writes, and not safetensors")
         raise ValueError("it is not a safetensors file")
     end = 8 + int.from_bytes(data[:8], "little")
+    if not 9 < end <= 8 + _MAX_HEADER_BYTES:
+        raise ValueError("it is damaged, or not a safetensors file: its header has an impossible length")
+    data += file.read(end - len(data))
     if end > len(data):
         raise ValueError(f"it is truncated: it has {len(data)} bytes, and its header alone needs {end}")
+    return data
+
+
+def _metadata(header: bytes) -> dict[str, Any]:
     try:
-        return dict(json.loads(data[8:end]).get("__metadata__") or {})
+        return dict(json.loads(header[8:]).get("__metadata__") or {})
     except (ValueError, TypeError, RecursionError):
         raise ValueError("it is damaged: its header is not valid") from None
 

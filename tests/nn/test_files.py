@@ -1,5 +1,7 @@
 import os
 import pickle
+import resource
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +110,7 @@ def test_a_change_to_any_byte_is_refused(path):
     [
         (pickle.dumps({"weight": [1.0]}), "a pickle"),
         (b"PK\x03\x04" + bytes(40), "a zip archive"),
+        (b'settings{"weight": 1}', "not a safetensors file"),
         (b"weight,bias\n1,2\n", "not a safetensors file"),
         (safetensors.numpy.save({"weight": np.ones(1)}), "not a checkpoint of scanengine"),
         (safetensors.numpy.save({"weight": np.ones(1)}, {"scanengine.version": "2"}), "format version 2"),
@@ -138,3 +141,85 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch, failure):
         nn.save(nn.Linear(2, 3), path)
     assert path.read_bytes() == old
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_save_that_runs_out_of_room_names_the_file_and_leaves_the_old_one(path):
+    nn.save(nn.Linear(2, 3), path)
+    old, large, limits = path.read_bytes(), nn.Linear(1024, 1024), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*model\.safetensors"):
+            nn.save(large, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == old
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("target", ["missing/model", "file/model", "folder", "loop"])
+def test_a_path_that_cannot_be_saved_to_is_named_and_left_alone(tmp_path, target):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    before = {each: each.lstat().st_ino for each in tmp_path.iterdir()}
+    with pytest.raises(OSError) as caught:
+        nn.save(nn.Linear(1, 1), tmp_path / target)
+    assert caught.value.filename == str(tmp_path / target)
+    assert {each: each.lstat().st_ino for each in tmp_path.iterdir()} == before
+
+
+def test_a_save_goes_through_a_link_and_keeps_who_may_read_the_file(path):
+    path.touch()
+    path.chmod(0o640)
+    owner = (1234, 5678) if os.geteuid() == 0 else (path.stat().st_uid, path.stat().st_gid)
+    os.chown(path, *owner)
+    (link := path.with_name("latest")).symlink_to(path.name)
+    nn.save(saved := nn.Linear(2, 3), link)
+    nn.load(loaded := nn.Linear(2, 3), path)
+    assert_equal(loaded.state_dict(), saved.state_dict())
+    assert link.is_symlink()
+    assert (path.stat().st_uid, path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (*owner, 0o640)
+
+
+def test_a_pipe_is_written_to_and_not_replaced(path):
+    os.mkfifo(path)
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        nn.save(model := nn.Linear(2, 3), path)
+        assert_equal(safetensors.numpy.load(pipe.read()), model.state_dict())
+    assert path.is_fifo()
+
+
+def test_a_foreign_file_is_refused_without_being_read_to_its_end(path):
+    os.mkfifo(path)
+    with path.open("r+b", buffering=0) as endless:
+        endless.write(safetensors.numpy.save({"weight": np.ones(1)}))
+        with pytest.raises(ValueError, match="not a checkpoint of scanengine"):
+            nn.load(nn.Linear(1, 1), path)
+
+
+def test_a_file_whose_last_tensor_does_not_fit_changes_nothing(path):
+    nn.save(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4)), path)
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 5))
+    before = model.state_dict()
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        nn.load(model, path)
+    assert_equal(model.state_dict(), before)
+
+
+def test_any_string_survives_as_the_name_of_a_tensor(path):
+    names = ["", "\0\n", '{0}"\\', "é\ud83d\ude00\\n", "__metadata__", "best/", "optimizer/step", '/"best/"']
+
+    def build(first):
+        model = nn.Module()
+        for number, name in enumerate(names, first):
+            setattr(model, name, se.shared(np.float32(number)))
+        loss = sum(each**2 for each in model.parameters())
+        updates = nn.optim.adam(loss, model.parameters())
+        return model, updates, se.function([], loss, updates=updates, device="reference")
+
+    (saved, updates, step), (loaded, other_updates, other_step) = build(1), build(100)
+    step()
+    nn.save(saved, path, optimizer=updates)
+    nn.load(loaded, path, optimizer=other_updates)
+    assert list(loaded.state_dict()) == names
+    assert [other_step() for _ in range(3)] == [step() for _ in range(3)]

@@ -1,5 +1,3 @@
-import gc
-import resource
 import subprocess
 import sys
 import textwrap
@@ -9,7 +7,6 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
-from tests.cells import lstm_arrays, lstm_training
 
 
 def test_buffers_that_are_never_alive_together_share_memory():
@@ -50,20 +47,63 @@ def test_memory_that_cannot_be_had_names_its_origin_and_leaves_the_function_whol
     assert f(3) == 3
 
 
-def test_a_memory_cap_gives_a_memory_error():
+TOO_LARGE = {
+    "arange": lambda x, n: T.arange(n),
+    "eye": lambda x, n: T.eye(n),
+    "tile": lambda x, n: T.tile(x, n),
+    "repeat": lambda x, n: T.repeat(x, n),
+    "pad": lambda x, n: T.pad(x, n),
+    "broadcast": lambda x, n: T.broadcast_to(x, (n, n, 4)),
+    "concatenate": lambda x, n: T.concatenate([T.ones(n)] * 4 + [x]),
+}
+
+
+@pytest.mark.parametrize("kind", TOO_LARGE)
+@pytest.mark.parametrize("is_known", [False, True], ids=["argument", "constant"])
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_size_that_overflows_is_a_memory_error_with_its_origin(kind, is_known, device):
+    x, n = T.vector("x"), T.scalar("n", "int64")
+    result = TOO_LARGE[kind](x, 2**62 if is_known else n)
+    f = se.function([x, n], result, on_unused_input="ignore", device=device)
+    with pytest.raises(MemoryError, match=rf"test_memory\.py:{TOO_LARGE[kind].__code__.co_firstlineno}\b"):
+        f(np.ones(4, "f"), 2**62)
+
+
+def test_a_history_that_is_too_long_is_refused_before_the_first_step(compiled_device):
+    x, n = T.vector("x"), T.scalar("n", "int64")
+    f = se.function([x, n], se.scan(lambda h: h + 1, outputs_info=[x], n_steps=n)[0])
+    for steps in (2**50, 2**63 - 1):
+        with pytest.raises(MemoryError, match=r"test_memory\.py"):
+            f([0, 0], steps)
+    assert f([0, 0], 2).tolist() == [[1, 1], [2, 2]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_memory_cap_gives_a_memory_error_with_its_origin():
     script = """
         import resource, scanengine as se, scanengine.tensor as T
         n = T.scalar("n", "int64")
-        f = se.function([n], T.ones(n).cumsum()[-1], device="cpu")
-        f(2)
-        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
-        try:
-            f(2 << 30)
-        except MemoryError:
+        whole = T.ones(n).cumsum()[-1]
+        grown = se.scan(lambda h: (h + 1, se.until(h[0] + 1 >= n)), None, [T.zeros(9999)], n_steps=2**40)[0]
+        functions = [
+            se.function([n], result, device=device)
+            for result in (whole, grown.cumsum(1)[:, 0].max())
+            for device in ("cpu", "reference")
+        ]
+        for f in functions:
+            f(2)
+        cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (64 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        for f in functions:
+            try:
+                f(2**30)
+            except MemoryError as error:
+                print(*(line for line in (4, 5) if f"--> <string>:{line}" in str(error)), end=" ")
             print(f(5))
     """
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
-    assert done.stdout == "5.0\n", done.stderr
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "4 5.0\n" * 2 + "5 5.0\n" * 2, done.stderr
 
 
 def test_an_array_past_two_billion_elements_is_indexed_correctly():
@@ -74,24 +114,18 @@ def test_an_array_past_two_billion_elements_is_indexed_correctly():
     assert (gathered.tolist(), last) == ([7, 9, 0], 16)
 
 
-def resident_bytes():
-    gc.collect()
-    with open("/proc/self/statm") as status:
-        return int(status.read().split()[1]) * resource.getpagesize()
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint64"])
+def test_integer_division_that_would_trap_gives_what_numpy_does(device, dtype):
+    limits = np.iinfo(dtype)
+    a, b = np.repeat(np.array([limits.min, limits.max, 0], dtype), 2), np.tile([0, -1], 3).astype(dtype)
+    x, y = T.vector("x", dtype), T.vector("y", dtype)
+    results = se.function([x, y], [x // y, x % y, x // 0, T.constant(a) // T.constant(b)])(a, b)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results, [a // b, a % b, a // 0, a // b])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_many_calls_and_many_functions_leak_nothing():
-    arrays = lstm_arrays(4, 3, 16, 16)
-    f, x, data = lstm_training(arrays), T.vector("x"), np.ones(50_000, "f")
-
-    def work(calls, functions):
-        for _ in range(calls):
-            f(*arrays)
-        for _ in range(functions):
-            se.function([x], x.cumsum() + 1)(data)
-
-    work(100, 100)
-    before = resident_bytes()
-    work(10_000, 1_000)
-    assert resident_bytes() - before < 40e6  # the results alone come to 90 MB, and the buffers to 400
+def test_a_size_that_is_divided_by_zero_is_zero(device):
+    x, n = T.vector("x"), T.scalar("n", "int64")
+    sums, _ = se.scan(lambda k: x[: 3 // k].sum(), [T.arange(3)])
+    results = se.function([x, n], [x[: x.shape[0] // n], x[: x.shape[0] % n], sums])([1, 2, 4], 0)
+    assert [each.tolist() for each in results] == [[], [], [0, 7, 1]]

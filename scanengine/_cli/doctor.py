@@ -24,6 +24,7 @@ from scanengine.cpu.compiler import NoCompilerError, find_compiler
 from scanengine.cpu.threads import available_cores
 from scanengine.gpu.compiler import find_compiler as find_cuda_compiler
 from scanengine.gpu.device import open_device
+from scanengine.lowering.cache import claim
 
 SUMMARY = "Say what works on this machine, and how to mend the rest."
 
@@ -60,15 +61,17 @@ def _blas() -> str:
 
 
 def _cache() -> str:
-    folder = Path(se.config.cache_dir)
+    folder = Path(os.path.realpath(se.config.cache_dir))
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        claim(folder)
         tempfile.TemporaryFile(dir=folder).close()
+        if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+            raise PermissionError("it is mounted noexec")
     except OSError as error:
         raise RuntimeError(
-            f"{folder} cannot be written ({error.strerror}); set SCANENGINE_FLAGS=cache_dir=FOLDER"
+            f"{folder} cannot be used ({error.strerror or error}); set SCANENGINE_FLAGS=cache_dir=FOLDER"
         ) from None
-    return f"{folder}, {sum(entry.stat().st_size for entry in os.scandir(folder)) / 1e6:.0f} MB"
+    return f"{folder}, {sum(entry.lstat().st_size for entry in folder.iterdir()) / 1e6:.0f} MB"
 
 
 def _version(package: str, remedy: str) -> str:

@@ -72,11 +72,14 @@ def test_a_blas_that_cannot_be_loaded_is_a_failure(files, tmp_path):
 def test_broken_options_come_with_their_remedies_and_are_no_failure(tmp_path):
     install(tmp_path, "pycuda", {"driver.py": "raise SystemError('built for\\nanother NumPy')"})
     install_mpi(tmp_path, "raise RuntimeError('cannot load MPI library\\nlibmpi.so: no such file')")
-    (file := tmp_path / "file").touch()
-    code, lines = doctor(PYTHONPATH=str(tmp_path), SCANENGINE_FLAGS=f"cache_dir={file}/cache")
+    (cache := tmp_path / "cache").mkdir()
+    cache.chmod(0o777)
+    code, lines = doctor(
+        PYTHONPATH=str(tmp_path), TMPDIR=str(tmp_path), SCANENGINE_FLAGS=f"cache_dir={cache}"
+    )
     assert code == 0
     assert all(lines[name].startswith("missing") for name in ("cache", "PyCUDA", "MPI"))
-    assert "cache_dir" in lines["cache"]
+    assert "`chmod go-w` would stop); set SCANENGINE_FLAGS=cache_dir=" in lines["cache"]
     assert "1.2 cannot be imported (built for another NumPy); uninstall it" in lines["PyCUDA"]
     assert "(cannot load MPI library); install the system's Open MPI or MPICH" in lines["MPI"]
 

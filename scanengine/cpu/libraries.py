@@ -57,7 +57,8 @@ def build(functions: Mapping[int, CFunction | Routine], compiler: Compiler, cach
 
     sources = list(dict.fromkeys(source for source, _ in symbols.values()))
     jobs = [functools.partial(compiler.load, source, cache_dir=cache_dir) for source in sources]
-    libraries = dict(zip(sources, side_by_side(jobs, available_cores()), strict=True))
+    loaded = side_by_side(jobs, available_cores()) if len(jobs) > 1 else [job() for job in jobs]
+    libraries = dict(zip(sources, loaded, strict=True))
     addresses = {key: libraries[source].address(name) for key, (source, name) in symbols.items()}
     return Code(addresses, list(libraries.values()))
 

@@ -86,7 +86,9 @@ def find_compiler(driver_major: int) -> CudaCompiler:
 def cubin_for(compiler: CudaCompiler, source: str, architecture: str, cache_dir: str) -> bytes:
     # Line information leaves the machine code as it is, and lets a sanitizer name the line of a fault.
     options = [f"-arch={architecture}", "-std=c++17", "-lineinfo", "-w"]
-    build = functools.partial(compiler.build, source, options)
-    recipe = Recipe(source, [compiler.version, *options], ".cubin", build)
-    [cubin] = side_by_side([lambda: cached(cache_dir, recipe, contents)], threads=1)
-    return cubin
+
+    def build(cubin: Path) -> None:
+        # On another thread, so that Ctrl-C does not wait for NVRTC.
+        side_by_side([lambda: compiler.build(source, options, cubin)], threads=1)
+
+    return cached(cache_dir, Recipe(source, [compiler.version, *options], ".cubin", build), contents)

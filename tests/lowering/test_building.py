@@ -48,6 +48,14 @@ def pipe(tmp_path):
     return tmp_path / "pipe"
 
 
+@pytest.fixture
+def ctrl_c():
+    """SIGINT raises KeyboardInterrupt, even if a shell's ``&`` had it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def increment():
     x = T.vector("x")
     return se.function([x], x + 1)
@@ -152,6 +160,7 @@ def test_no_room_anywhere_is_one_error_and_the_function_works_afterwards(misbeha
 
 
 @pytest.mark.parametrize("characters", [10**6, 1], ids=["one library", "several"])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_kills_the_compiler_and_its_children(misbehave, monkeypatch, folder, pipe, characters):
     monkeypatch.setattr(libraries, "_LIBRARY_CHARACTERS", characters)
     misbehave(f"(echo started; exec sleep 600) > {pipe} & wait")
@@ -165,18 +174,34 @@ def test_ctrl_c_kills_the_compiler_and_its_children(misbehave, monkeypatch, fold
             output.read()
 
     (watcher := threading.Thread(target=interrupt, daemon=True)).start()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            f([1, 2])
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        f([1, 2])
     for thread in [watcher, *(each for each in threading.enumerate() if each.name == "scanengine-build")]:
         thread.join(60)
         assert not thread.is_alive()
     assert os.listdir(folder) == []
     misbehave(":")
     assert f([1, 2])[1] == 2
+
+
+@pytest.mark.usefixtures("ctrl_c")
+def test_ctrl_c_does_not_wait_for_a_compiler_that_is_a_library(folder):
+    release, builders = threading.Event(), []
+
+    class Stubborn:
+        version = "1"
+
+        def build(self, source, options, cubin):
+            builders.append(threading.current_thread())
+            signal.raise_signal(signal.SIGINT)
+            release.wait(60)
+
+    with pytest.raises(KeyboardInterrupt):
+        cubin_for(Stubborn(), KERNEL, "sm_80", str(folder))
+    assert builders[0] is not threading.current_thread()
+    assert builders[0].is_alive()
+    assert os.listdir(folder) == []
+    release.set()
 
 
 def test_the_first_failure_does_not_wait_for_a_job_that_cannot_be_stopped():
@@ -193,7 +218,7 @@ def test_with_no_thread_to_be_had_the_caller_builds(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert increment()([1]) == 2
+    assert building.side_by_side([threading.get_ident] * 2, threads=2) == [threading.get_ident()] * 2
 
 
 def test_a_function_can_be_compiled_after_the_main_thread_has_ended():

@@ -13,6 +13,7 @@ DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail the CUDA tests if they cannot run")
+    parser.addoption("--require-mpi", action="store_true", help="fail the MPI tests if they cannot run")
 
 
 @functools.cache

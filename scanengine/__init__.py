@@ -1,6 +1,7 @@
 """An engine for recurrences: write one step in array code, and it is checked, differentiated and compiled.
 
-The public interface is what this package, ``scanengine.tensor`` and ``scanengine.nn`` list in ``__all__``.
+The public interface is the ``__all__`` of this package, and of ``tensor``, ``nn``, ``distributed`` and
+``torch``. The other subpackages are the compiler, and may change in any release.
 """
 
 import importlib as _importlib
@@ -24,7 +25,7 @@ from scanengine.shapecheck.errors import MissingInputError, ShapeError
 from scanengine.tensor._shared import SharedVariable, shared
 
 if _typing.TYPE_CHECKING:
-    from scanengine import nn
+    from scanengine import distributed, nn
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "config",
     "debugprint",
     "disconnected_grad",
+    "distributed",
     "foldl",
     "foldr",
     "function",
@@ -59,6 +61,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name != "nn":  # which is slow to import, and is written in the public names above
+    if name not in ("distributed", "nn"):  # which a program that does not train should not wait for
         raise AttributeError(f"module 'scanengine' has no attribute {name!r}")
-    return _importlib.import_module("scanengine.nn")
+    return _importlib.import_module(f"scanengine.{name}")

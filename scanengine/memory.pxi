@@ -20,6 +20,9 @@ cdef struct Place:
     int64_t offset, width
     int64_t kind
 
+cdef struct Exchange:  # a vector of floats
+    int64_t address, count, width
+
 
 cdef void* zeroed(size_t count, size_t size) except NULL:
     cdef void* memory = calloc(count + 1, size)
@@ -83,6 +86,22 @@ cdef int64_t host_address(array) except -1:
     cdef int64_t address = <uintptr_t>view.buf
     PyBuffer_Release(&view)
     return address
+
+
+cdef int exchange(const Exchange* vector, bint is_host) except -1 with gil:
+    """A GPU's vector goes through the host, which every MPI can read."""
+    cdef int64_t nbytes = vector.count * vector.width
+    dtype = f"f{vector.width}"
+    if is_host:
+        memory = PyMemoryView_FromMemory(<char*><uintptr_t>vector.address, nbytes, PyBUF_WRITE)
+        add_up(ndarray(vector.count, dtype, memory))
+        return 0
+    array = empty(vector.count, dtype)
+    cdef void* on_host = <void*><uintptr_t>host_address(array)
+    with nogil:
+        download(on_host, vector.address, nbytes)
+    add_up(array)
+    return upload(vector.address, on_host, nbytes)
 
 
 cdef int read_scalar(const Place* place, bint is_host, int64_t* result) except -1 nogil:

@@ -1,20 +1,23 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 """The executor: runs a program's instructions on the CPU or a GPU, without the GIL.
 
-It takes the GIL back for two things only: to grow a slot of memory that is too small, which a
-call with the sizes of the one before never does, and a few times a second to look for Ctrl-C.
+It takes the GIL back only to grow a slot of memory that is too small, which a call with the sizes
+of the one before never does, to sum over ranks, and a few times a second to look for Ctrl-C.
 It trusts its instructions. The shape checker has seen to it that they stay inside their buffers.
 """
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.ref cimport Py_REFCNT
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.stdlib cimport posix_memalign
 
-from numpy import ndarray
+from numpy import empty, ndarray
+
+from scanengine._world import add_up
 
 cdef extern from "cpu/pool.h" nogil:
     ctypedef void (*se_task)(const void* context, int part, int parts) noexcept nogil
@@ -279,6 +282,8 @@ cdef class Workspace:
             elif i.opcode == CUBLAS:
                 call_cublas(<const Blas*>&r[i.a])
                 self.launches += 1
+            elif i.opcode == EXCHANGE:
+                exchange(<const Exchange*>&r[i.a], self.memory.is_host)
             elif i.opcode == TICK:
                 self.tick(i.target)
             else:

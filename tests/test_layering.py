@@ -10,7 +10,8 @@ import scanengine.tensor
 
 ROOT = Path(scanengine.__file__).parent
 LAYERS = [
-    {"_config", "perform"},
+    {"_config", "_world"},
+    {"perform"},
     {"graph"},
     {"ops"},
     {"shapecheck"},
@@ -23,6 +24,7 @@ LAYERS = [
     {"cpu"},
     {"gpu"},
     {"runtime"},
+    {"distributed"},
     {"__init__"},
     {"nn", "torch"},
     {"_cli"},

@@ -9,9 +9,14 @@ from pathlib import Path
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+def allowed_cores() -> set[int]:
+    """The numbers of the cores that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def available_cores(cgroup: Path = _CGROUP) -> int:
-    """The cores that this process may run on, or fewer if its container has a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores are allowed, or fewer if the process's container has a quota."""
+    cores = len(allowed_cores())
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
             quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())

@@ -57,13 +57,17 @@ def driver() -> tuple[Any, ctypes.CDLL]:
     return cuda, library
 
 
+def count_devices() -> int:
+    return int(driver()[0].Device.count())
+
+
 class Device:
     """The primary context, so that PyTorch and CuPy can share the process. It lasts as long as that does."""
 
     def __init__(self, ordinal: int) -> None:
         self.cuda, self.library = cuda, _ = driver()
-        if ordinal >= cuda.Device.count():
-            raise RuntimeError(f"there is no GPU {ordinal}: the driver sees {cuda.Device.count()}")
+        if ordinal >= count_devices():
+            raise RuntimeError(f"there is no GPU {ordinal}: the driver sees {count_devices()}")
         device = cuda.Device(ordinal)
         self.ordinal = ordinal
         self.name: str = device.name()

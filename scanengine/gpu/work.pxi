@@ -48,6 +48,7 @@ cdef int (*cu_launch_kernel)(
 cdef int (*cu_launch_cooperative)(
     void*, uint, uint, uint, uint, uint, uint, uint, void*, void**) noexcept nogil
 cdef int (*cu_memcpy_to_host)(void*, device_address, size_t) noexcept nogil
+cdef int (*cu_memcpy_to_device)(device_address, const void*, size_t) noexcept nogil
 cdef int (*cu_memset_words)(device_address, uint, size_t, void*) noexcept nogil
 cdef int (*cu_stream_create)(void**, uint) noexcept nogil
 cdef int (*cu_stream_destroy)(void*) noexcept nogil
@@ -66,6 +67,7 @@ def bind_driver(address_of):
     (<uintptr_t*>&cu_launch_kernel)[0] = address_of("cuLaunchKernel")
     (<uintptr_t*>&cu_launch_cooperative)[0] = address_of("cuLaunchCooperativeKernel")
     (<uintptr_t*>&cu_memcpy_to_host)[0] = address_of("cuMemcpyDtoH_v2")
+    (<uintptr_t*>&cu_memcpy_to_device)[0] = address_of("cuMemcpyHtoD_v2")
     (<uintptr_t*>&cu_memset_words)[0] = address_of("cuMemsetD32Async")
     (<uintptr_t*>&cu_stream_create)[0] = address_of("cuStreamCreate")
     (<uintptr_t*>&cu_stream_destroy)[0] = address_of("cuStreamDestroy_v2")
@@ -89,7 +91,11 @@ cpdef int check_driver(int status) except -1 nogil:
 
 
 cdef int download(void* target, int64_t address, size_t nbytes) except -1 nogil:
-    return check_driver(cu_memcpy_to_host(target, address, nbytes))
+    return check_driver(cu_memcpy_to_host(target, address, nbytes)) if nbytes else 0
+
+
+cdef int upload(int64_t address, const void* source, size_t nbytes) except -1 nogil:
+    return check_driver(cu_memcpy_to_device(address, source, nbytes)) if nbytes else 0
 
 
 cdef int wait_for_device() except -1 nogil:

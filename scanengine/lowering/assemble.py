@@ -14,7 +14,18 @@ from typing import NamedTuple
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Formula, Size, formulas_in, terms_of
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Assign, Fail, If, Loop, Pack, Product, Read, Reserve, Statement
+from scanengine.lowering.program import (
+    Assign,
+    Exchange,
+    Fail,
+    If,
+    Loop,
+    Pack,
+    Product,
+    Read,
+    Reserve,
+    Statement,
+)
 from scanengine.lowering.views import Buffer, Role, Variable
 from scanengine.perform import RESERVED_REGISTERS, Opcode
 
@@ -149,6 +160,10 @@ class Assembler(ABC):
                 self.emit(Opcode.RESERVE, self.register(buffer.address), nbytes, request)
             case Read():
                 self._read(statement)
+            case Exchange(view, origin):
+                vector = [view.address, *view.shape, view.source.dtype.itemsize]
+                self.emit(Opcode.EXCHANGE, 0, self.record(vector))
+                self._tick([origin])
             case Fail():
                 failing = self.failing(statement)
                 for register, fact in zip(self.failures[failing].registers, statement.facts, strict=True):

@@ -9,7 +9,7 @@ from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Shape, Substitution
 from scanengine.lowering.backend import BufferRecord
 from scanengine.lowering.kernel import Apply, Kernel
-from scanengine.lowering.program import Fail, If, Loop, Pack, Product, Statement
+from scanengine.lowering.program import Exchange, Fail, If, Loop, Pack, Product, Statement
 
 _MAX_BUFFERS = 12
 
@@ -31,6 +31,8 @@ def describe_statements(
                 yield f"{indent}{kind} {shape(a.shape)} -> {shape(result.shape)}  ({_lines([origin])}{moved})"
             case Pack(matrix):
                 yield f"{indent}pack weights {shape(matrix.shape)}"
+            case Exchange(view, origin):
+                yield f"{indent}sum over ranks {shape(view.shape)}  ({_lines([origin])})"
             case If(_, [*_, Fail()]):
                 yield f"{indent}guard"
             case If(_, body):

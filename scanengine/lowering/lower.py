@@ -13,10 +13,11 @@ from scanengine.lowering.backend import Computation
 from scanengine.lowering.block import Block, Context
 from scanengine.lowering.loops import lower_loop
 from scanengine.lowering.products import lower_product
-from scanengine.lowering.program import Fail, Machine, Program
+from scanengine.lowering.program import Exchange, Fail, Machine, Program
 from scanengine.lowering.schedule import Kind, Task, schedule
 from scanengine.lowering.views import Buffer, Counting, Role, View, literal, of_size
 from scanengine.ops.control import Cond, Guard
+from scanengine.ops.exchange import AllSum
 from scanengine.ops.leaves import Constant, FromSize, Iota
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.product import MatMul
@@ -133,6 +134,9 @@ def _computed(here: Block, node: Node) -> View:
             return lower_product(here, node)
         case Guard():
             return _guard(here, node)
+        case AllSum():
+            here.emit(Exchange(total := here.dense_copy(node.inputs[0]), node.origin))
+            return total
     target = here.target(value)
     match node.op:
         case Concat() as concat:

@@ -69,6 +69,14 @@ class Pack:
 
 
 @dataclass(frozen=True, eq=False)
+class Exchange:
+    """Replace a dense vector with its sum over the ranks. It is never in a loop or a branch."""
+
+    view: View
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
 class Fail:
     """End the call with a `Fault`."""
 
@@ -99,7 +107,7 @@ class Loop:
     """If set, the first axis of all the body's work has this length, and its positions never meet."""
 
 
-Statement: TypeAlias = Reserve | Assign | Read | Kernel | Product | Pack | Fail | If | Loop
+Statement: TypeAlias = Reserve | Assign | Read | Kernel | Product | Pack | Exchange | Fail | If | Loop
 
 
 class Program(NamedTuple):
@@ -119,7 +127,7 @@ def flattened(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 def views_of(statement: Statement) -> Sequence[View]:
     match statement:
-        case Read():
+        case Read() | Exchange():
             return [statement.view]
         case Product():
             return [statement.a, statement.b, statement.result]

@@ -22,7 +22,8 @@ class Batch(NamedTuple):
     """How much the batch counts in an epoch's mean."""
 
     def arrays(self) -> list[Array]:
-        return [*self.inputs, *([] if self.lengths is None else [self.lengths]), self.target, *self.places]
+        lengths = [] if self.lengths is None else [self.lengths]
+        return [*self.inputs, *lengths, self.target, *self.places, np.array(self.weight, "float64")]
 
 
 class Data:

@@ -12,6 +12,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine import distributed
 from scanengine.nn._arguments import count, non_negative, noted
 from scanengine.nn._data import Batch
 from scanengine.nn._files import Arrays
@@ -19,6 +20,7 @@ from scanengine.nn._history import History
 from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
 from scanengine.nn._random import streams_of
+from scanengine.nn._ranks import already_averaged, over_all_ranks, start_alike
 
 Measure = Callable[[Any, T.TensorVariable], T.TensorVariable]
 """From the model's output and the target to a mean over the batch."""
@@ -26,7 +28,7 @@ Optimize = Callable[[T.TensorVariable, list[se.SharedVariable]], Any]
 
 
 class Trainer:
-    """`train` and `evaluate` take a batch's arrays, and return each measure by name."""
+    """`train` and `evaluate` take a batch's arrays, and return each measure by name, over all ranks."""
 
     def __init__(
         self,
@@ -44,17 +46,25 @@ class Trainer:
         device = device or model._any_device()
         self._compile = functools.partial(se.function, device=device, on_unused_input="ignore")
         inputs, figures = self._graph(is_training=True)
-        updates = optimizer(figures["loss"], model.parameters())
+        loss = figures["loss"]
+        if distributed.size() > 1:
+            start_alike(dict.fromkeys(model._variables().values()))
+            figures, loss = over_all_ranks(figures, inputs[-1], model.parameters())
+        with already_averaged():
+            updates = optimizer(loss, model.parameters())
         self.updates = updates if isinstance(updates, Mapping) else dict(updates)
         self.train = self._compile(inputs, figures, updates=self.updates, name="train")
 
     @functools.cached_property
     def evaluate(self) -> Any:
-        return self._compile(*self._graph(is_training=False), name="evaluate")
+        inputs, figures = self._graph(is_training=False)
+        if distributed.size() > 1:
+            figures, _ = over_all_ranks(figures, inputs[-1], [])
+        return self._compile(inputs, figures, name="evaluate")
 
     def seed(self, random: np.random.Generator) -> None:
         for stream in self._streams.values():
-            stream.seed(int(random.integers(2**63)))
+            stream.seed(int(random.integers(2**63)) + distributed.rank())
 
     def _graph(self, *, is_training: bool) -> tuple[list[T.TensorVariable], dict[str, T.TensorVariable]]:
         like = self._like
@@ -70,7 +80,7 @@ class Trainer:
         for name, figure in figures.items():
             if figure.ndim:
                 raise TypeError(f"the {name} must be a scalar, not {figure!r}")
-        return [*x, *lengths.values(), y, *places], figures
+        return [*x, *lengths.values(), y, *places, T.scalar("weight", "float64")], figures
 
     @contextmanager
     def _borrowed(self, is_training: bool) -> Iterator[None]:

@@ -6,10 +6,11 @@ import functools
 import warnings
 from typing import Any
 
+from scanengine import _world
 from scanengine.cpu.backend import CpuBackend
 from scanengine.cpu.compiler import NoCompilerError
 from scanengine.gpu.arrays import is_on_gpu
-from scanengine.gpu.device import NoGpuError, open_device
+from scanengine.gpu.device import NoGpuError, count_devices, open_device
 from scanengine.gpu.foreign import from_gpu
 from scanengine.lowering.backend import Backend
 from scanengine.runtime.reference import ReferenceBackend
@@ -31,13 +32,19 @@ def backend_for(device: str) -> Backend:
 def _cuda(device: str) -> Backend:
     from scanengine.gpu.backend import CudaBackend  # which a program on the CPU should not wait for
 
-    return CudaBackend(device)
+    is_own = device == "cuda" and _world.current.size > 1
+    return CudaBackend(f"cuda:{_own_gpu()}" if is_own else device)
+
+
+def _own_gpu() -> int:
+    """The ranks of a machine take its GPUs in turn."""
+    return _world.current.local_rank % max(count_devices(), 1)
 
 
 @functools.cache
 def _has_gpu() -> bool:
     try:
-        open_device(0)
+        open_device(_own_gpu())
         _cuda("cuda")
     except NoGpuError:
         return False

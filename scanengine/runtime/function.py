@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
+from scanengine import _world
 from scanengine._config import Config, config
 from scanengine.autodiff.gradients import variables_in
 from scanengine.gpu.arrays import is_on_gpu
@@ -82,6 +83,7 @@ class Function:
         self._shared = [Declaration(x, title_of(x, "shared variable")) for x in written.shared]
         self._storages = _storages(written.shared)
         self._updated = _storages(written.updated)
+        self._has_effects = bool(written.updated or written.exchanges)
         self._planning = threading.Lock()
         self._updating = threading.RLock()
 
@@ -91,11 +93,7 @@ class Function:
         return self._backend.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._updated:
-            with self._updating:  # or two threads would start from one value, and an update would be lost
-                outputs = self._run(args, kwargs)
-        else:
-            outputs = self._run(args, kwargs)
+        outputs = self._run_and_update(args, kwargs) if self._has_effects else self._run(args, kwargs)
         layout = self._layout
         if layout is ...:
             return outputs[0]
@@ -124,7 +122,16 @@ class Function:
     def __repr__(self) -> str:
         return f"<function{f' {self.name}' if self.name else ''} on {self.device}>"
 
+    def _run_and_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        count = len(self._written.outputs)
+        with self._updating:  # or two threads would start from one value, and an update would be lost
+            with (_world.current if self._written.exchanges else _world.ALONE).together():
+                results = self._run(args, kwargs)
+            Storage.replace_all(self._updated, results[count:])
+        return results[:count]
+
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """An array for each root: the outputs, then the updates."""
         arrays, (variant, dims) = self._checked(args, kwargs)
         if self._storages:
             resident = self._backend.resident
@@ -139,12 +146,9 @@ class Function:
             raise self._diagnosis.of_memory(error, arrays, dims) from None
         if self.profile is not None:
             self.profile.add(seconds or {})
-        count = len(results) - len(self._updated)
+        count = len(self._written.outputs)
         if count and type(results[0]) is not ndarray and not any(map(is_on_gpu, (*args, *kwargs.values()))):
             results[:count] = [result.get() for result in results[:count]]
-        if self._updated:
-            Storage.replace_all(self._updated, results[count:])
-            del results[count:]
         return results
 
     def _checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], _Plan]:

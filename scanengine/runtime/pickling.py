@@ -24,7 +24,7 @@ from scanengine.graph.origin import Frame, Origin, inherit
 from scanengine.graph.sizes import Dim, Formula, Shape, Size
 from scanengine.graph.walk import ancestors
 from scanengine.ops import annotations as notes
-from scanengine.ops import control, elementwise, gather, leaves, movement, product, reduce, slices
+from scanengine.ops import control, elementwise, exchange, gather, leaves, movement, product, reduce, slices
 from scanengine.ops.scan import Carry, Feed, Scan, Stack
 from scanengine.runtime.written import Written
 from scanengine.shapecheck.faults import Code, Obligation
@@ -35,6 +35,7 @@ from scanengine.tensor._variable import TensorVariable
 VERSION = 1
 
 OPS: dict[str, type[Op]] = {
+    "all sum": exchange.AllSum,
     "annotation": notes.Annotation,
     "assume": movement.Assume,
     "broadcast": movement.Broadcast,

@@ -10,6 +10,7 @@ from scanengine._config import Config
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, Dim, Shape, leaves
+from scanengine.ops.exchange import exchanges_in
 from scanengine.ops.gather import take_row
 from scanengine.ops.leaves import from_size
 from scanengine.ops.scan import Feed, Scan
@@ -42,8 +43,10 @@ def replay(written: Written, site: Site, arrays: Sequence[Any], known: Mapping[A
     for loop in reversed(site.enclosing):
         [step] = leaves([loop.step.as_size()])
         operands = _at_step(loop, known.get(step, 0), operands)
+    if exchanges_in(operands):  # which the other ranks are not there for
+        return []
     keep = _Keep()
-    program = replace(written, outputs=tuple(apply(keep, [x]) for x in operands), updated=(), updates=())
+    program = Written(written.arguments, written.shared, tuple(apply(keep, [x]) for x in operands), (), ())
     dims: dict[Atom, int] = {atom: size for atom, size in known.items() if isinstance(atom, Dim)}
     backend = ReferenceBackend()
     try:

@@ -28,6 +28,7 @@ from scanengine.loops.protocol import Updates
 from scanengine.loops.states import as_state
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.elementwise import cast
+from scanengine.ops.exchange import in_turn
 from scanengine.ops.gather import Gather
 from scanengine.ops.leaves import Input, Parameter, new_input
 from scanengine.ops.movement import assume
@@ -50,6 +51,8 @@ class Written:
     updated: tuple[Value, ...]
     updates: tuple[Value, ...]
     """The new value for each of `updated`."""
+    exchanges: tuple[Value, ...] = ()
+    """The last sum over ranks, if there is any: see Note [Exchanges] in ``ops/exchange.py``."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -57,7 +60,7 @@ class Written:
 
     @property
     def roots(self) -> tuple[Value, ...]:
-        return self.outputs + self.updates
+        return self.outputs + self.updates + self.exchanges
 
     def __reduce__(self) -> tuple[Any, ...]:
         from scanengine.runtime.pickling import reduce_written  # which makes one of these in turn
@@ -105,12 +108,14 @@ def close_over(
             updated.append(value)
             roots.append(default)
     shared_values = tuple(dict.fromkeys(x for x in _inputs_of(roots) if storage_of(x)))
+    in_order, exchanges = in_turn(roots)
     written = Written(
         tuple(arguments.values()),
         shared_values,
-        tuple(roots[: len(outputs)]),
+        tuple(in_order[: len(outputs)]),
         tuple(updated),
-        tuple(roots[len(outputs) :]),
+        tuple(in_order[len(outputs) :]),
+        exchanges,
     )
     _check_closed(written, on_unused_input)
     return written

@@ -18,7 +18,7 @@ from scanengine.runtime import pickling
 from tests.numeric import assert_same, breadth_device  # noqa: F401
 
 VERSION_1 = Path(__file__).with_name("version-1.pickle.gz")
-"""``(function, w, stream)`` of `sample`, as release 0.1 wrote it. It must never be written again."""
+"""``(function, w, stream)`` of `sample`, as written before it had a sum over ranks. It must never be written again."""
 X = np.arange(8.0).reshape(4, 2) / 8
 
 
@@ -36,7 +36,7 @@ def sample():
 
     h, _ = se.scan(step, x[at:], {"initial": x[:2], "taps": [-2, -1]}, name="mix")
     cost = se.ifelse(at < 2, T.logsumexp(T.concatenate([h[1:], x]).cumsum(0)), h[at, ::2].sum())
-    outputs = {"cost": cost, "noise": stream.uniform(size=2)}
+    outputs = {"cost": se.distributed.all_sum(cost), "noise": stream.uniform(size=2)}
     return se.function([x, at], outputs, updates={w: w - se.grad(cost, w)}), w, stream
 
 

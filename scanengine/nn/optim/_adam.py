@@ -23,6 +23,7 @@ def adam(
     maximize: bool = False,
     clip_norm: float | None = None,
     grads: Iterable[Any] | None = None,
+    rank_weight: Any = None,
 ) -> Optimizer:
     """The updates for one step of ``torch.optim.Adam``.
 
@@ -34,6 +35,9 @@ def adam(
         First scale the gradients down, if need be, to this joint Euclidean norm.
     grads
         One gradient for each parameter, to use in place of those of `loss`, which may then be None.
+    rank_weight
+        Among several ranks, how much this one's gradients count in their average. By default it is
+        what `loss` is a mean over: see `scanengine.distributed.weight_of`.
 
     Examples
     --------
@@ -44,7 +48,7 @@ def adam(
     4.5
     """
     rule = _rule(betas, eps, weight_decay, amsgrad=amsgrad, maximize=maximize, is_decoupled=False)
-    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads)
+    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads, rank_weight=rank_weight)
 
 
 def adamw(
@@ -59,10 +63,11 @@ def adamw(
     maximize: bool = False,
     clip_norm: float | None = None,
     grads: Iterable[Any] | None = None,
+    rank_weight: Any = None,
 ) -> Optimizer:
     """The updates of ``torch.optim.AdamW``: as `adam`, but weights shrink by ``1 - lr * weight_decay``."""
     rule = _rule(betas, eps, weight_decay, amsgrad=amsgrad, maximize=maximize, is_decoupled=True)
-    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads)
+    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads, rank_weight=rank_weight)
 
 
 def _rule(

@@ -1,4 +1,4 @@
-"""What every optimiser shares: gradients, clipping, master weights, and state that can be saved."""
+"""What every optimiser shares: gradients, their average, clipping, master weights, and saved state."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.nn._arguments import non_negative
+from scanengine.nn._ranks import averaged_gradients, is_sharing, start_alike
 from scanengine.nn._state import read_state, write_state
 
 
@@ -99,6 +100,7 @@ def build_optimizer(
     *,
     clip_norm: float | None,
     grads: Iterable[Any] | None,
+    rank_weight: Any,
 ) -> Optimizer:
     parameters = _checked_parameters(params)
     if not isinstance(lr, T.TensorVariable):
@@ -106,6 +108,9 @@ def build_optimizer(
     elif lr.ndim:
         raise ValueError(f"lr must be a scalar, not {lr!r}")
     gradients = _gradients(loss, parameters, grads)
+    if is_sharing():
+        start_alike(parameters)
+        gradients = averaged_gradients(gradients, loss, rank_weight)
     if clip_norm is not None:
         gradients = _clipped(gradients, non_negative("clip_norm", clip_norm))
     optimizer = Optimizer()

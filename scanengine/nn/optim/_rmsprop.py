@@ -24,8 +24,9 @@ def rmsprop(
     maximize: bool = False,
     clip_norm: float | None = None,
     grads: Iterable[Any] | None = None,
+    rank_weight: Any = None,
 ) -> Optimizer:
-    """The updates for one step of ``torch.optim.RMSprop``. For `lr`, `clip_norm` and `grads`, see `adam`.
+    """The updates for one step of ``torch.optim.RMSprop``. For the options that all share, see `adam`.
 
     ::
 
@@ -46,4 +47,4 @@ def rmsprop(
             direction = slot.accumulate("momentum_buffer", lambda old: momentum * old + scaled)
         return slot.value - slot.narrowed(rate) * direction
 
-    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads)
+    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads, rank_weight=rank_weight)

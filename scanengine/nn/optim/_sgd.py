@@ -23,8 +23,9 @@ def sgd(
     maximize: bool = False,
     clip_norm: float | None = None,
     grads: Iterable[Any] | None = None,
+    rank_weight: Any = None,
 ) -> Optimizer:
-    """The updates for one step of ``torch.optim.SGD``. For `lr`, `clip_norm` and `grads`, see `adam`.
+    """The updates for one step of ``torch.optim.SGD``. For the options that all share, see `adam`.
 
     ::
 
@@ -50,4 +51,4 @@ def sgd(
             direction = gradient + momentum * velocity if nesterov else velocity
         return slot.value - slot.narrowed(rate) * direction
 
-    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads)
+    return build_optimizer(rule, loss, params, lr, clip_norm=clip_norm, grads=grads, rank_weight=rank_weight)

@@ -55,6 +55,7 @@ constexpr int shared_per_multiprocessor = 228 * 1024;
 constexpr int shared_reserved = 1024;
 constexpr u32 block[3] = {1024, 1024, 64};
 constexpr u32 grid[3] = {0x7fffffff, 65535, 65535};
+inline int devices() { return setting("CUDASIM_DEVICES", 1); }
 inline int multiprocessors() { return setting("CUDASIM_SMS", 132); }
 inline u64 memory() { return setting("CUDASIM_MEMORY_MB", 4096) << 20; }
 }  // namespace limits

@@ -129,6 +129,6 @@ CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdevi
   return entry_point(Needs::Initialization, [&] {
     if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) refuse("a pointer's attributes but its device");
     require(driver().memory.find(address, 1), "the pointer is in no allocation");
-    out(static_cast<int*>(data)) = 0;
+    out(static_cast<int*>(data)) = *driver().device;
   });
 }

@@ -12,7 +12,9 @@ std::vector<CUcontext>& stack() {
 }
 
 void require_device(CUdevice device) {
-  require(device == 0, "there is only device 0", CUDA_ERROR_INVALID_DEVICE);
+  require(0 <= device && device < limits::devices(), "there is no such device", CUDA_ERROR_INVALID_DEVICE);
+  if (driver().device.value_or(device) != device) refuse("contexts on two devices in one process");
+  driver().device = device;
 }
 
 void destroy(CUcontext context) {
@@ -114,5 +116,5 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
-  return entry_point(Needs::Context, [&] { out(device) = 0; });
+  return entry_point(Needs::Context, [&] { out(device) = *driver().device; });
 }

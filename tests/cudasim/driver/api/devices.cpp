@@ -1,4 +1,4 @@
-// Initialisation, and what the one device says about itself.
+// Initialisation, and what a device says about itself.
 #include <pthread.h>
 
 #include "api/state.hpp"
@@ -9,7 +9,7 @@ namespace {
 
 CUresult on_device(CUdevice device, const std::function<void()>& body) {
   return entry_point(Needs::Initialization, [&] {
-    require(device == 0, "there is only device 0", CUDA_ERROR_INVALID_DEVICE);
+    require(0 <= device && device < limits::devices(), "there is no such device", CUDA_ERROR_INVALID_DEVICE);
     body();
   });
 }
@@ -78,11 +78,11 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  return entry_point(Needs::Initialization, [&] { out(count) = 1; });
+  return entry_point(Needs::Initialization, [&] { out(count) = limits::devices(); });
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-  return on_device(ordinal, [&] { out(device) = 0; });
+  return on_device(ordinal, [&] { out(device) = ordinal; });
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) {

@@ -102,6 +102,7 @@ struct Driver {
   std::mutex mutex;
   bool is_initialized = false;
   bool is_forked = false;
+  std::optional<CUdevice> device;  // a process may make contexts on just one
   Memory memory;
   Handles<CUcontext, Context> contexts{"context", CUDA_ERROR_INVALID_CONTEXT};
   CUcontext primary = contexts.add({0});

@@ -1,0 +1,69 @@
+"""Summing over the ranks of a data-parallel run.
+
+Note [Exchanges]
+    Ranks compile for their own shapes, so their passes and schedules may differ, and yet each
+    must meet the others at the same sums in the same order. So `in_turn` makes each sum wait for
+    the one written before it, and the last is a root of the program, which no pass can drop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scanengine import _world
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.rebuild import rebuild
+from scanengine.graph.sizes import Shape
+from scanengine.graph.walk import ancestors, block
+from scanengine.ops.control import conditions
+
+
+@dataclass(frozen=True)
+class AllSum(Op):
+    """The sum over the ranks of a float vector. A second input is only waited for."""
+
+    def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+    def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
+        _world.add_up(total := inputs[0].copy())
+        return total
+
+    def vjp(self, cotangent: Value, result: Value) -> list[Value]:
+        return [all_sum(cotangent)]  # every rank's cost reads the sum
+
+    @property
+    def label(self) -> str:
+        return "sum over ranks"
+
+
+def all_sum(x: Value) -> Value:
+    return apply(AllSum(), [x])
+
+
+def exchanges_in(roots: Sequence[Value]) -> list[Node]:
+    return [node for node in ancestors(roots, bodies=True) if isinstance(node.op, AllSum)]
+
+
+def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]:
+    """`roots` with their sums in a chain, and the last of those, if any: see Note [Exchanges]."""
+    if not (exchanges := exchanges_in(roots)):
+        return roots, ()
+    paths = conditions(block(roots, None), roots)
+    for node in exchanges:
+        if node.scopes or paths[node]:
+            place = "the step of a loop; sum after the loop" if node.scopes else "one branch of an ifelse"
+            raise ValueError(
+                f"the sum over ranks at {node.origin.where()} must run once in every call, but it lies in "
+                + (place if node.scopes else f"{place}; choose with T.where")
+            )
+    chain: list[Value] = []
+
+    def link(node: Node) -> Value | None:
+        if not isinstance(node.op, AllSum):
+            return None
+        chain.append(apply(node.op, [node.inputs[0], *chain[-1:]]))
+        return chain[-1]
+
+    return rebuild(roots, link), (chain[-1],)

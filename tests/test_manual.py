@@ -119,6 +119,7 @@ def test_ci_runs_the_command(command, where):
     script, pattern = where
     assert command in COMMANDS
     assert re.search(pattern, text_of(script))
+    assert script == ".ci/run" or script in text_of(".ci/run")
 
 
 class Parsed(BaseException):

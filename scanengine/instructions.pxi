@@ -13,7 +13,7 @@ cpdef enum Opcode:
     REPEAT_UNLESS  # the same, backwards: a loop's end
     RESERVE        # r[target] = the address of r[a] bytes, for the Request at r[b]
     READ           # r[target] = the integer in the Place at r[a]
-    KERNEL         # call the C kernel r[a], which does r[b] operations; c is 1 if it works on floats
+    KERNEL         # `share_out` the C function r[a], with arguments from r[b] on; c is 1 for work on floats
     GEMM           # the Gemm at r[a]
     STEPS          # the compiled loop, a Steps, at r[a]
     LAUNCH         # the Launch at r[a]
@@ -24,12 +24,19 @@ cpdef enum Opcode:
     TICK           # add the time since the last tick to timer `target`
     FAIL           # stop at guard `target`
 
-cdef enum:  # the registers that generated code finds in fixed places
+cdef enum:  # the registers that have fixed places
     THREADS
-    PARALLEL
+    SHARE_OUT  # the address of that function
+    LAST_POLL  # in microseconds
+    BACKLOG    # the work since the last look at the clock, or since the host last waited for the GPU
     FIRST_FREE
 
-RESERVED_REGISTERS = FIRST_FREE
+RESERVED_REGISTERS, SHARE_OUT_REGISTER = FIRST_FREE, SHARE_OUT
+
+cpdef enum Status:  # how a range of steps ended, unless it is the number of a guard
+    FINISHED = -1
+    STOPPED = -2
+    INTERRUPTED = -3  # a Python exception is set
 
 cdef struct Instruction:
     int32_t opcode, target, a, b, c

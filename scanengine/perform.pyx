@@ -32,19 +32,21 @@ cdef extern from * nogil:
 include "instructions.pxi"
 include "memory.pxi"
 include "cpu/work.pxi"
+include "cpu/gemm.pxi"
 include "gpu/work.pxi"
 include "gpu/dlpack.pxi"
 
-cdef double POLL_SECONDS = 0.05
+cdef enum:
+    POLL_MICROSECONDS = 50_000
 
 se_prepare_pool()
 
 
-cdef int poll(double* last) except -1 nogil:
+cdef int poll(int64_t* r) except -1 nogil:
     """Look for Ctrl-C, unless that was done a moment ago."""
-    cdef double now = se_now()
-    if now - last[0] > POLL_SECONDS:
-        last[0] = now
+    cdef int64_t now = <int64_t>(se_now() * 1e6)
+    if now - r[LAST_POLL] > POLL_MICROSECONDS:
+        r[LAST_POLL] = now
         with gil:
             PyErr_CheckSignals()
     return 0
@@ -95,7 +97,7 @@ cdef class Workspace:
     cdef int64_t* registers
     cdef Slot* slots
     cdef double* timers
-    cdef double last_tick, last_poll
+    cdef double last_tick
     cdef list blocks, spares, uploads
     cdef object dims
     cdef readonly int64_t launches, peak_bytes
@@ -108,7 +110,7 @@ cdef class Workspace:
         for at, value in enumerate(bytecode.registers):
             self.registers[at] = value
         self.registers[THREADS] = bytecode.threads
-        self.registers[PARALLEL] = <uintptr_t>se_parallel
+        self.registers[SHARE_OUT] = <uintptr_t>share_out
         self.release()
 
     def __dealloc__(self):
@@ -213,28 +215,6 @@ cdef class Workspace:
         slot.requested = max(slot.requested, nbytes)
         return slot.address
 
-    cdef int run_steps(self, const Steps* loop) except -1 nogil:
-        """Advance a compiled loop range by range. Each range is sized from the time that the last took."""
-        cdef Range span = Range(loop, self.registers, 0, 0, FINISHED)
-        cdef int64_t stride = max(FIRST_RANGE_WORK // max(loop.work, 1), 1)
-        cdef double began, spent
-        while span.end < loop.count and span.status == FINISHED:
-            span.begin, span.end = span.end, span.end + min(stride, loop.count - span.end)
-            began = se_now() if span.end < loop.count else 0
-            self.launches += (span.end - span.begin) * loop.kernels
-            if loop.meets_every_step and span.end - span.begin >= 8 * TRIAL_STEPS:
-                advance_after_trials(&span)
-            else:
-                se_parallel(advance, &span, parts_for_steps(loop, self.registers[THREADS]))
-            if began:
-                spent = max(se_now() - began, POLL_SECONDS / 16)
-                stride = <int64_t>max(stride * POLL_SECONDS / spent, 1)
-                poll(&self.last_poll)
-        if span.status >= 0:
-            with gil:
-                raise Stopped(span.status)
-        return 0
-
     cdef int tick(self, int timer) except -1 nogil:
         if not self.memory.is_host:
             wait_for_device()
@@ -247,7 +227,8 @@ cdef class Workspace:
         cdef int64_t* r = self.registers
         cdef const Instruction* i
         cdef int at = 0
-        self.last_tick = self.last_poll = se_now()
+        self.last_tick = se_now()
+        r[LAST_POLL], r[BACKLOG] = <int64_t>(self.last_tick * 1e6), 0
         while at < self.bytecode.length:
             i = &self.bytecode.code[at]
             at += 1
@@ -259,29 +240,30 @@ cdef class Workspace:
             elif i.opcode == REPEAT_UNLESS:
                 if not r[i.a]:
                     at = i.target
-                    poll(&self.last_poll)
+                    poll(r)
             elif i.opcode == RESERVE:
                 r[i.target] = self.reserve(<const Request*>&r[i.b], r[i.a])
             elif i.opcode == READ:
                 read_scalar(<const Place*>&r[i.a], self.memory.is_host, &r[i.target])
             elif i.opcode == KERNEL:
-                se_parallel(<se_task><uintptr_t>r[i.a], r, parts_for(r[i.b], KERNEL_GRAIN, r[THREADS]))
+                share_out(<se_task><uintptr_t>r[i.a], r, r[i.b], r[i.b + 1], r[i.b + 2])
                 self.launches += i.c
             elif i.opcode == GEMM:
-                multiply(<const Gemm*>&r[i.a], r[THREADS])
+                multiply(<const Gemm*>&r[i.a], r)
                 self.launches += 1
-                poll(&self.last_poll)
             elif i.opcode == STEPS:
-                self.run_steps(<const Steps*>&r[i.a])
+                self.launches += run_steps(<const Steps*>&r[i.a], r)
             elif i.opcode == LAUNCH:
                 self.launches += launch(<const Launch*>&r[i.a], r)
+                keep_pace(r)
             elif i.opcode == RANGES:
-                self.launches += run_ranges(<const Ranges*>&r[i.a], r, &self.last_poll)
+                self.launches += run_ranges(<const Ranges*>&r[i.a], r)
             elif i.opcode == REPLAY:
-                self.launches += replay(<const Replay*>&r[i.a], r, &self.last_poll)
+                self.launches += replay(<const Replay*>&r[i.a], r)
             elif i.opcode == CUBLAS:
-                call_cublas(<const Blas*>&r[i.a])
+                call_cublas(<const Blas*>&r[i.a], r)
                 self.launches += 1
+                keep_pace(r)
             elif i.opcode == EXCHANGE:
                 exchange(<const Exchange*>&r[i.a], self.memory.is_host)
             elif i.opcode == TICK:

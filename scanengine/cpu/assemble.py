@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from scanengine.cpu import blas
-from scanengine.cpu.functions import Module, shared_work
-from scanengine.cpu.kernels import can_divide
+from scanengine.cpu.functions import Module
+from scanengine.cpu.sharing import share_of, shared_work
 from scanengine.graph.sizes import Size, at_most, total
 from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Loop, Pack, Product, Reserve, flattened, work_of
+from scanengine.lowering.program import Loop, Pack, Product, Reserve, flattened, is_float_work, work_of
 from scanengine.lowering.views import Buffer, Variable, View
 from scanengine.perform import Opcode
 
@@ -31,10 +31,8 @@ class CpuAssembler(Assembler):
         if isinstance(statement, Product) and not statement.is_packed:
             self._gemm(statement)
             return
-        function = self.module.task(statement)
-        amount = 2 * statement.packed.count if isinstance(statement, Pack) else statement.work
-        divisible = 0 if isinstance(statement, Kernel) and not can_divide(statement) else amount
-        self.emit(Opcode.KERNEL, 0, function, self.size(divisible), _counts(statement))
+        function, share = self.module.task(statement), self.record(share_of(statement))
+        self.emit(Opcode.KERNEL, 0, function, share, is_float_work(statement))
 
     def _gemm(self, product: Product) -> None:
         a, b, c = product.a, product.b, product.result
@@ -45,7 +43,7 @@ class CpuAssembler(Assembler):
             return
         dtype = c.source.dtype
         fields = [blas.gemm_address(dtype), dtype.itemsize, *c.shape, a.shape[1], *_matrix(a), *_matrix(b)]
-        self.emit(Opcode.GEMM, 0, self.record([*fields, *_matrix(c)[:2]]))
+        self.emit(Opcode.GEMM, 0, self.record([*fields, *_matrix(c)[:2], 0]))
 
     def why_not_compiled(self, loop: Loop) -> str | None:
         for statement in flattened(loop.body):
@@ -70,18 +68,13 @@ class CpuAssembler(Assembler):
             super().loop(loop)
             return
         by_rows = self.divides_rows(loop)
-        kernels = sum(_counts(each) for each in flattened(loop.body))
+        kernels = sum(map(is_float_work, flattened(loop.body)))
         work = work_of(loop.body) + 1
         shared = [] if by_rows else shared_work(loop, self.module.threads)
-        meets = bool(shared) and all(isinstance(each, Product) for each in shared)
+        meets = self.module.threads > 1 and bool(shared) and all(isinstance(each, Product) for each in shared)
         steps = self.record([0, loop.count, work, kernels, loop.rows or 1 if by_rows else 1, int(meets)])
         self.emit(Opcode.ADD, steps, self.module.steps(loop, by_rows=by_rows), self.constant(0))
         self.emit(Opcode.STEPS, 0, steps)
-
-
-def _counts(statement: object) -> bool:
-    """Whether `statement` is a floating-point kernel, for ``stats.launches``."""
-    return isinstance(statement, Product) or (isinstance(statement, Kernel) and statement.is_float)
 
 
 def _matrix(view: View) -> list[Size]:

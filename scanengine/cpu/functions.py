@@ -5,33 +5,33 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from scanengine.cpu.kernels import board_size, can_divide, write_kernel
+from scanengine.cpu.kernels import board_size, write_kernel
 from scanengine.cpu.libraries import CFunction, Routine
+from scanengine.cpu.sharing import ROUND, may_be_cut, share_of, shared_work
 from scanengine.graph.sizes import Atom, Shape, Size, at_most, leaves
 from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.c_source import Writer, from_memory, memory_type, value_type
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.loops import SMALL_STATE
 from scanengine.lowering.program import (
-    Assign,
     Fail,
-    If,
     Loop,
     Pack,
     Product,
     Read,
     Statement,
+    assigned_in,
     buffers_of,
     flattened,
     sizes_of,
+    written_in,
 )
+from scanengine.lowering.steps import StepWriter
 from scanengine.lowering.views import Buffer, Variable, View
+from scanengine.perform import MAX_KERNEL_PARTS, SHARE_OUT_REGISTER, Status
 
 Work = Kernel | Product | Pack
 
-_PARALLEL_PRODUCT = 30_000
-_PARALLEL_KERNEL = 100_000
-"""The work for each thread, in a step, from which it pays to share out one product or kernel."""
 _MAX_INLINE = 400
 """A longer step is a series of calls, because a compiler's time grows faster than a function's length."""
 _LOCAL_SCRATCH = 1024
@@ -81,9 +81,8 @@ class Module:
         self, out: Writer, statements: Sequence[Statement], given: Sequence[Atom] = (), also: Shape = ()
     ) -> None:
         """Give a name to each variable and buffer that `statements` use."""
-        assigned = [each.variable for each in statements if isinstance(each, Assign | Read)]
         read = leaves([*also, *(size for each in statements for size in sizes_of(each))])
-        for atom in dict.fromkeys([*read, *assigned]):
+        for atom in dict.fromkeys([*read, *assigned_in(statements)]):
             if atom not in given:
                 out.line(f"i64 {out.bind(atom)} = {self.register(atom)};")
         for buffer in dict.fromkeys(buffer for each in statements for buffer in buffers_of(each)):
@@ -97,7 +96,9 @@ class Module:
 
     def write(self, out: Writer, statement: Work, step: Size, *, divided: bool) -> None:
         if isinstance(statement, Kernel):
-            board = self.assembler.new_registers(board_size(statement, self.threads)) if divided else None
+            parts = self.threads if at_most(statement.work, ROUND) else max(self.threads, MAX_KERNEL_PARTS)
+            is_cut = divided and may_be_cut(statement, self.threads)
+            board = self.assembler.new_registers(board_size(statement, parts)) if is_cut else None
             write_kernel(out, statement, self._vector_bytes, board)
             return
 
@@ -127,39 +128,31 @@ class Module:
             out.line(f"((void (*)({types}, int, int))r[{routine}])({listed}, {share});")
 
 
-class _StepFunction:
+class _StepFunction(StepWriter):
     def __init__(self, module: Module, out: Writer, loop: Loop, by_rows: bool) -> None:
+        super().__init__(out, loop)
         self.module = module
-        self.out = out
-        self.loop = loop
         self.by_rows = by_rows
-        self.statements = list(flattened([loop]))
+        self.everything = list(flattened([loop]))
         self.band = Variable(), Variable()
         """The first of this thread's rows, and how many it has."""
-        work = [each for each in self.statements if isinstance(each, Kernel | Product)]
+        work = [each for each in self.everything if isinstance(each, Kernel | Product)]
         self.shared_out = [] if by_rows else shared_work(loop, module.threads)
         self.is_long = sum(len(each.instructions) for each in work if isinstance(each, Kernel)) > _MAX_INLINE
 
     def write(self) -> None:
         out, loop = self.out, self.loop
-        self.module.fetch(out, self.statements)
+        self.module.fetch(out, self.everything)
         out.define([loop.count, loop.rows or 0])
         if self.by_rows:
             rows, first = out.size(loop.rows or 0), out.bind(self.band[0])
             out.line(f"const i64 {first} = {rows}*part/parts;")
             out.line(f"const i64 {out.bind(self.band[1])} = {rows}*(part + 1)/parts - {first};")
         copies_back = [] if self.is_long else self._make_locals()
-        out.line("int status = -1;")
+        out.line(f"int status = {Status.FINISHED:d};")
         if loop.origin.backward:
             out.line("SE_BEGIN_FLUSHING;")
-        with out.braces("for (i64 step = begin; step < end; step++)"):
-            position = f"{out.size(loop.count)} - 1 - step" if loop.reverse else "step"
-            out.line(f"const i64 {out.bind(loop.counter)} = {position};")
-            if self.shared_out:
-                out.line(f"{self.module.register(loop.counter)} = {out.name(loop.counter)};")
-            self._body(loop.body)
-            if loop.stop != 0:
-                out.line(f"if ({out.size(loop.stop)}) {{ status = -2; break; }}")
+        self.steps()
         out.line("done:;")
         if loop.origin.backward:
             out.line("SE_END_FLUSHING;")
@@ -169,9 +162,8 @@ class _StepFunction:
 
     def _make_locals(self) -> list[str]:
         """Declare the local arrays. Returns the lines that copy the states among them back."""
-        kernels = [each for each in self.statements if isinstance(each, Kernel)]
-        written = {store.access.source for kernel in kernels for store in kernel.stores}
-        written |= {each.result.source for each in self.statements if isinstance(each, Product)}
+        kernels = [each for each in self.everything if isinstance(each, Kernel)]
+        written = written_in(self.loop.body)
         elsewhere = {buffer for each in self.shared_out for buffer in buffers_of(each)}
         scratch = set(self.loop.scratch)
         copies_back, room = [], _LOCAL_BYTES
@@ -194,23 +186,23 @@ class _StepFunction:
         self.out.line(f"{aligned}{memory_type(buffer.dtype)} {local}[{count}];")
         return local
 
-    def _body(self, statements: Sequence[Statement]) -> None:
-        for statement in statements:
-            if isinstance(statement, Kernel | Product):
-                self._work(statement)
-            else:
-                with self.out.braces():
-                    self.out.define(sizes_of(statement))
-                    self._control(statement)
+    def begin_step(self) -> None:
+        if self.shared_out:  # whose functions find the counter in its register
+            self.out.line(f"{self.module.register(self.loop.counter)} = {self.out.name(self.loop.counter)};")
 
-    def _work(self, work: Kernel | Product) -> None:
-        out = self.out
+    def _share_out(self, work: Kernel | Product) -> None:
+        out, share = self.out, share_of(work)
+        function = f"((int (*)(void *, i64 *, i64, i64, i64))r[{SHARE_OUT_REGISTER}])"
+        with out.braces():
+            out.define(share)
+            task = self.module.task(work, self.loop.counter.size)
+            call = f"{function}((void *)r[{task}], r, {', '.join(map(out.size, share))})"
+            out.line(f"if ({call}) {{ status = {Status.INTERRUPTED:d}; goto done; }}")
+
+    def work(self, statement: Kernel | Product) -> None:
+        out, work = self.out, statement
         if work in self.shared_out:
-            with out.braces():
-                out.define([work.work])
-                parts = f"se_max(se_min({out.size(work.work)} / {_grain(work)}, r[0]), 1)"
-                task = self.module.task(work, self.loop.counter.size)
-                out.line(f"((void (*)(void *, i64 *, int))r[1])((void *)r[{task}], r, {parts});")
+            self._share_out(work)
             return
         first, count = (variable.size for variable in self.band)
         if self.by_rows and isinstance(work, Kernel):
@@ -224,33 +216,18 @@ class _StepFunction:
         else:
             self.module.write(out, work, self.loop.counter.size, divided=False)
 
-    def _control(self, statement: Statement) -> None:
-        out, module = self.out, self.module
-        match statement:
-            case Assign(variable, value):
-                out.line(f"{module.register(variable)} = {out.name(variable)} = {out.size(value)};")
-            case Read(variable, view):
-                element = from_memory(
-                    f"{out.pointer(view.buffer)}[{out.size(view.offset)}]", view.source.dtype
-                )
-                out.line(f"{module.register(variable)} = {out.name(variable)} = {element};")
-            case If(condition, body):
-                with out.braces(f"if ({out.size(condition)})"):
-                    self._body(body)
-            case Fail(_, facts):
-                number = module.assembler.failing(statement)
-                for register, fact in zip(module.assembler.failures[number].registers, facts, strict=True):
-                    out.line(f"r[{register}] = {out.size(fact)};")
-                out.line(f"status = {number};")
-                out.line("goto done;")
+    def assign(self, variable: Atom, expression: str) -> None:
+        super().assign(variable, f"{self.module.register(variable)} = {expression}")
 
+    def read(self, statement: Read) -> str:
+        view = statement.view
+        return from_memory(
+            f"{self.out.pointer(view.buffer)}[{self.out.size(view.offset)}]", view.source.dtype
+        )
 
-def shared_work(loop: Loop, threads: int) -> list[Kernel | Product]:
-    """The kernels and products of a step that may be large enough to share among threads."""
-    work = (each for each in flattened(loop.body) if isinstance(each, Kernel | Product) and threads > 1)
-    divisible = (each for each in work if isinstance(each, Product) or can_divide(each))
-    return [each for each in divisible if not at_most(each.work, 2 * _grain(each) - 1)]
-
-
-def _grain(work: Kernel | Product) -> int:
-    return _PARALLEL_PRODUCT if isinstance(work, Product) else _PARALLEL_KERNEL
+    def record(self, guard: Fail) -> int:
+        assembler = self.module.assembler
+        number = assembler.failing(guard)
+        for register, fact in zip(assembler.failures[number].registers, guard.facts, strict=True):
+            self.out.line(f"r[{register}] = {self.out.size(fact)};")
+        return number

@@ -12,6 +12,8 @@ from scanengine.lowering.kernel import AxisKind, Kernel, Store
 _BLOCK = 1024
 """The most terms that are summed in float32. Longer sums are added up from such blocks in float64."""
 _TILE = 256
+_FEW = 7
+"""An axis this short is divided only if there is no longer one."""
 _CLAUSES = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 
 
@@ -36,9 +38,9 @@ def can_divide(kernel: Kernel) -> bool:
     return kernel.extent(AxisKind.PARALLEL) != 1 or kernel.extent(AxisKind.REDUCED) != 1
 
 
-def board_size(kernel: Kernel, threads: int) -> int:
+def board_size(kernel: Kernel, parts: int) -> int:
     """A count of the parts that have finished, and each one's totals."""
-    return 1 + threads * len(kernel.stores) if kernel.extent(AxisKind.PARALLEL) == 1 else 0
+    return 1 + parts * len(kernel.stores) if kernel.extent(AxisKind.PARALLEL) == 1 else 0
 
 
 class _Loops:
@@ -50,10 +52,11 @@ class _Loops:
         self.open: list[int] = []
         self.ranges = {axis: ("0", out.size(size)) for axis, size in enumerate(kernel.shape)}
         self.parallel = kernel.axes(AxisKind.PARALLEL)
-        self.totals = {f"t{at}": s for at, s in enumerate(kernel.stores) if s.mode not in ("set", "add")}
+        self.totals = self.body.totals
         self.board = None if self.parallel or not can_divide(kernel) else board
         if board is not None and can_divide(kernel):
-            self._divide((self.parallel or [0])[0])
+            long = [axis for axis in self.parallel or self.ranges if not at_most(kernel.shape[axis], _FEW)]
+            self._divide((long or self.parallel or [0])[0])
 
     def _divide(self, axis: int) -> None:
         size, unit = self.ranges[axis][1], 16 if axis == len(self.ranges) - 1 else 1

@@ -1,15 +1,20 @@
-# Dividing the CPU's work among threads: kernels, compiled loops and the BLAS.
+# Dividing the CPU's work among threads: kernels and compiled loops.
+# Long work is also divided in time, into rounds, between which the executor looks for Ctrl-C.
 
 cdef enum:
     # The least work, in scalar operations, that pays for handing it to another thread.
-    KERNEL_GRAIN = 100_000
-    GEMM_GRAIN = 500_000
-    FIRST_RANGE_WORK = 100_000_000
+    STEPS_GRAIN = 100_000
+    # The most that one thread does in a round.
+    RANGE_WORK = 200_000_000
+    MAX_PARTS = 1024
     TRIAL_STEPS = 12
+    # One step is cut into bands of rows only if it is this many ranges' work, and only down to so many rows.
+    BAND_RANGES = 2
+    BAND_ROWS = 8
 
-cdef enum:  # what a step function returns, unless it is the number of a guard
-    FINISHED = -1
-    STOPPED = -2
+MAX_KERNEL_PARTS = MAX_PARTS
+
+cdef double RANGE_SECONDS = 0.01  # so short that steps may become much slower, as on subnormal numbers
 
 ctypedef int (*step_function)(int64_t* r, int64_t begin, int64_t end, int part, int parts) noexcept nogil
 
@@ -25,31 +30,43 @@ cdef struct Range:
     int64_t begin, end
     int status
 
-cdef struct Gemm:  # row-major, as in CBLAS
-    int64_t function, itemsize
-    int64_t m, n, k
-    int64_t a, a_stride, a_is_transposed
-    int64_t b, b_stride, b_is_transposed
-    int64_t c, c_stride
-
-ctypedef void (*sgemm)(
-    int, int, int, int, int, int, float, void*, int, void*, int, float, void*, int) noexcept nogil
-ctypedef void (*dgemm)(
-    int, int, int, int, int, int, double, void*, int, void*, int, double, void*, int) noexcept nogil
-
-cdef enum:
-    ROW_MAJOR = 101
-    NOT_TRANSPOSED = 111
-    GEMM_ALIGNMENT = 16
-    GEMM_MAX = 1 << 30  # the BLAS counts in 32 bits
+cdef struct Round:
+    se_task task
+    const void* context
+    int first, parts
 
 
 cdef inline int parts_for(double work, int64_t grain, int64_t threads) noexcept nogil:
     return <int>max(min(work / grain, threads), 1)
 
 
-cdef inline int parts_for_steps(const Steps* loop, int64_t threads) noexcept nogil:
-    return parts_for(<double>loop.work * loop.count, KERNEL_GRAIN, min(loop.rows, threads))
+cdef void do_part(const void* context, int part, int parts) noexcept nogil:
+    cdef const Round* now = <const Round*>context
+    now.task(now.context, now.first + part, now.parts)
+
+
+cdef int in_rounds(se_task task, const void* context, int threads, double parts, int64_t* r) except -1 nogil:
+    """Run `task` in at least so many parts, `threads` of them at a time."""
+    if parts <= threads:
+        se_parallel(task, context, threads)
+        return 0
+    cdef int rounds = <int>max(min(parts / threads + 1, MAX_PARTS // threads), 1)
+    cdef Round now = Round(task, context, 0, rounds * threads)
+    while now.first < now.parts:
+        se_parallel(do_part, &now, threads)
+        now.first += threads
+        poll(r)
+    return 0
+
+
+cdef int share_out(se_task task, int64_t* r, int64_t work, int64_t grain, int64_t most) except -1 nogil:
+    """Run a kernel or a product in parts whose work lies between `grain` and `most`, as far as it can."""
+    in_rounds(task, r, parts_for(work, grain, r[THREADS]), <double>work / most, r)
+    r[BACKLOG] += min(work, most)  # counted here, since a step's sizes may change as the loop goes on
+    if r[BACKLOG] > most // 64:
+        r[BACKLOG] = 0
+        poll(r)
+    return 0
 
 
 cdef void advance(const void* context, int part, int parts) noexcept nogil:
@@ -84,55 +101,30 @@ cdef void advance_after_trials(Range* span) noexcept nogil:
     span.registers[THREADS] = threads
 
 
-cdef inline void* element(int64_t base, int64_t row, int64_t column, int64_t stride, bint is_transposed,
-                          int64_t itemsize) noexcept nogil:
-    cdef int64_t position = column * stride + row if is_transposed else row * stride + column
-    return <void*><uintptr_t>(base + position * itemsize)
+cdef int64_t run_steps(const Steps* loop, int64_t* r) except -1 nogil:
+    """Advance a compiled loop range by range, and return its launches.
 
-
-cdef void multiply_block(const Gemm* g, int64_t row, int m, int64_t column, int n) noexcept nogil:
-    cdef void* c = element(g.c, row, column, g.c_stride, False, g.itemsize)
-    cdef void* a
-    cdef void* b
-    cdef int a_order = NOT_TRANSPOSED + g.a_is_transposed, b_order = NOT_TRANSPOSED + g.b_is_transposed
-    cdef int k, lda, ldb, ldc = max(g.c_stride if m > 1 else 0, n)
-    cdef int64_t done = 0
-    while True:
-        k = min(g.k - done, GEMM_MAX)
-        a = element(g.a, row, done, g.a_stride, g.a_is_transposed, g.itemsize)
-        b = element(g.b, done, column, g.b_stride, g.b_is_transposed, g.itemsize)
-        # The stride of an axis of length 0 or 1 means nothing, but the BLAS checks it.
-        lda = max(g.a_stride, m if g.a_is_transposed else k, 1)
-        ldb = max(g.b_stride, k if g.b_is_transposed else n, 1)
-        if g.itemsize == 4:
-            (<sgemm><uintptr_t>g.function)(
-                ROW_MAJOR, a_order, b_order, m, n, k, 1, a, lda, b, ldb, done > 0, c, ldc)
+    A range is sized from the time that the last took, up to a limit that allows for every branch.
+    """
+    cdef int threads = parts_for(<double>loop.work * loop.count, STEPS_GRAIN, min(loop.rows, r[THREADS]))
+    cdef double fitting = <double>RANGE_WORK / max(loop.work, 1)  # steps, for a thread that takes every row
+    cdef double stride = fitting * threads / 2, began
+    cdef Range span = Range(loop, r, 0, 0, FINISHED)
+    while span.end < loop.count and span.status == FINISHED:
+        stride = max(min(stride, fitting * threads), 1)
+        span.begin, span.end = span.end, span.end + min(<int64_t>stride, loop.count - span.end)
+        began = se_now() if span.end < loop.count else 0
+        if loop.meets_every_step and span.end - span.begin >= 8 * TRIAL_STEPS:
+            advance_after_trials(&span)
         else:
-            (<dgemm><uintptr_t>g.function)(
-                ROW_MAJOR, a_order, b_order, m, n, k, 1, a, lda, b, ldb, done > 0, c, ldc)
-        done += k
-        if done >= g.k:
-            return
-
-
-cdef void multiply_part(const void* context, int part, int parts) noexcept nogil:
-    """Cut the result's longer side, since each part packs all of the other operand again."""
-    cdef const Gemm* g = <const Gemm*>context
-    cdef int64_t side = max(g.m, g.n), units = (side + GEMM_ALIGNMENT - 1) // GEMM_ALIGNMENT
-    cdef int64_t first = units * part // parts * GEMM_ALIGNMENT
-    cdef int64_t end = min(units * (part + 1) // parts * GEMM_ALIGNMENT, side)
-    while first < end:
-        if g.m >= g.n:
-            multiply_block(g, first, min(end - first, GEMM_MAX), 0, g.n)
-        else:
-            multiply_block(g, 0, g.m, first, min(end - first, GEMM_MAX))
-        first += GEMM_MAX
-
-
-cdef int multiply(const Gemm* g, int64_t threads) except -1 nogil:
-    if max(g.a_stride, g.b_stride, g.c_stride) >= <int64_t>1 << 31:
+            in_rounds(advance, &span, threads, min(1 / fitting / BAND_RANGES, loop.rows // BAND_ROWS), r)
+        if span.status == INTERRUPTED:
+            return -1
+        if began:
+            stride *= min(RANGE_SECONDS / max(se_now() - began, 1e-9), 16)
+        if began or loop.count > fitting / 64:
+            poll(r)
+    if span.status >= 0:
         with gil:
-            raise ValueError("a matrix whose rows lie 2**31 or more elements apart is beyond the BLAS")
-    if g.m > 0 and g.n > 0:
-        se_parallel(multiply_part, g, parts_for(<double>g.m * g.n * g.k, GEMM_GRAIN, threads))
-    return 0
+            raise Stopped(span.status)
+    return span.end * loop.kernels

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from scanengine.gpu import blas
@@ -12,16 +12,28 @@ from scanengine.gpu.persistent import Control, StepsKernel
 from scanengine.gpu.schedules import Choice, Plan, choose
 from scanengine.gpu.step import Step
 from scanengine.graph.origin import Origin
-from scanengine.graph.sizes import Size, at_most, minimum
+from scanengine.graph.sizes import Size, at_most, floor_divide, minimum
 from scanengine.lowering.assemble import Assembler, Failing
 from scanengine.lowering.c_source import header
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Fail, Loop, Pack, Product, Reserve, Statement, views_of
+from scanengine.lowering.program import (
+    Fail,
+    Loop,
+    Pack,
+    Product,
+    Reserve,
+    Statement,
+    is_float_work,
+    views_of,
+    work_of,
+)
 from scanengine.lowering.views import Buffer, Variable
 from scanengine.ops.leaves import INDEX
 from scanengine.perform import MAX_KERNEL_ARGUMENTS, Opcode
 
 _BLOCKS_PER_MULTIPROCESSOR = 32
+_WORK_PER_MICROSECOND = 10**6
+"""A low guess at any GPU's speed. It only paces the host, so that Ctrl-C never finds a long queue."""
 _HEADERS = [("gpu", "prelude.cuh"), ("lowering", "scalar.h"), ("gpu", "block.cuh"), ("gpu", "product.cuh")]
 
 
@@ -62,11 +74,12 @@ class CudaAssembler(Assembler):
     def _words(self, count: int, origin: Origin) -> Buffer:
         return self._reserve(Buffer(INDEX, (count,), "loop control", origin))
 
-    def _launch(self, kernel: CudaKernel, is_float: bool) -> int:
-        """The record that launches `kernel`."""
+    def _launch(self, kernel: CudaKernel, work: Sequence[Statement]) -> int:
+        """The record that launches `kernel`, which does `work`."""
         assert len(kernel.arguments) <= MAX_KERNEL_ARGUMENTS, "the cap on fusion keeps the arguments few"
         blocks = minimum(kernel.blocks, _BLOCKS_PER_MULTIPROCESSOR * self._device.limits.multiprocessors)
-        fields = [0, blocks, kernel.threads, kernel.shared_bytes, int(kernel.is_cooperative), int(is_float)]
+        fields = [0, blocks, kernel.threads, kernel.shared_bytes, int(kernel.is_cooperative)]
+        fields += [int(any(map(is_float_work, work))), _microseconds(work)]
         record = self.record([*fields, len(kernel.arguments), *map(self.register, kernel.arguments)])
         name = self._names.setdefault((kernel.text, kernel.threads), f"se_{len(self._names)}")
         self.launches.append(Launch(record, name, kernel))
@@ -88,20 +101,22 @@ class CudaAssembler(Assembler):
         if isinstance(statement, Product) and (fields := self._cublas_call(statement)):
             self._either(
                 fields.condition,
-                lambda: self.emit(Opcode.CUBLAS, 0, self.record(fields.fields)),
+                lambda: self.emit(
+                    Opcode.CUBLAS, 0, self.record([*fields.fields, _microseconds([statement])])
+                ),
                 lambda: self._single(statement),
             )
         elif isinstance(statement, Kernel) and (partial := in_two_stages(statement)):
             for buffer in partial.buffers:
                 self._reserve(buffer)
-            self.emit(Opcode.LAUNCH, 0, self._launch(partial.kernel, statement.is_float))
+            self.emit(Opcode.LAUNCH, 0, self._launch(partial.kernel, [statement]))
             for each in partial.rest:
                 self._single(each)
         else:
             self._single(statement)
 
     def _single(self, work: Kernel | Product) -> None:
-        self.emit(Opcode.LAUNCH, 0, self._launch(cuda_kernel(work), _is_float(work)))
+        self.emit(Opcode.LAUNCH, 0, self._launch(cuda_kernel(work), [work]))
 
     def _cublas_call(self, product: Product) -> blas.Call | None:
         call = blas.call_for(product)
@@ -133,7 +148,7 @@ class CudaAssembler(Assembler):
         writer = StepsKernel(plan, number_of, 1 + len(reported) if step.reports else 0)
         words = self._words(writer.control_words, loop.origin).address if writer.control_words else Variable()
         control = Control(Variable(), Variable(), words)
-        launch = self._launch(writer.write(control), any(map(_is_float, step.work)))
+        launch = self._launch(writer.write(control), step.work)
         self.persistent[loop] = self.launches[-1]
         fields = [
             loop.count,
@@ -153,7 +168,7 @@ class CudaAssembler(Assembler):
         self.strategies[loop] = "launches: each step's kernels, replayed as a CUDA graph"
         clock = Clock(loop, self._words(1, loop.origin), Variable())
         work = [each for each in loop.body if isinstance(each, Kernel | Product)]
-        launches = [self._launch(cuda_kernel(each, clock), _is_float(each)) for each in work]
+        launches = [self._launch(cuda_kernel(each, clock), [each]) for each in work]
         fields = [loop.count, clock.memory.address.size, self.register(clock.lag), len(launches)]
         self.emit(Opcode.REPLAY, 0, self.record([*fields, *launches]))
 
@@ -174,5 +189,5 @@ class CudaAssembler(Assembler):
         return not self.profile and loop.stop == 0 and all(map(is_plain, loop.body))
 
 
-def _is_float(work: Statement) -> bool:
-    return isinstance(work, Product) or (isinstance(work, Kernel) and work.is_float)
+def _microseconds(work: Sequence[Statement]) -> Size:
+    return floor_divide(work_of(work), _WORK_PER_MICROSECOND)

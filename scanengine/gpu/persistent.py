@@ -19,9 +19,11 @@ from scanengine.gpu.schedules import Plan
 from scanengine.gpu.tiles import write_product
 from scanengine.graph.sizes import Atom, Substitution, ceil_divide, leaves, maximum, minimum
 from scanengine.lowering.c_source import KernelBody, Writer, memory_type
-from scanengine.lowering.kernel import Access
-from scanengine.lowering.program import Assign, Fail, If, Read, Statement, sizes_of
+from scanengine.lowering.kernel import Access, Kernel
+from scanengine.lowering.program import Fail, Product, Read, Statement, sizes_of
+from scanengine.lowering.steps import StepWriter
 from scanengine.lowering.views import Variable
+from scanengine.perform import Status
 
 _COUNTER_WORDS = 16
 """Each team's barrier has a cache line to itself."""
@@ -36,21 +38,21 @@ class Control(NamedTuple):
     """The address of zeroed memory: the report, and then the barriers' counters."""
 
 
-class StepsKernel:
+class StepsKernel(StepWriter):
     """Its report is a status, the last values of the step's variables, and then the facts of a guard."""
 
     def __init__(self, plan: Plan, number_of: Callable[[Fail], int], report_words: int) -> None:
+        super().__init__(Writer(), plan.division.step.loop)
         self._plan = plan
         self._step = plan.division.step
         self._number_of = number_of
-        self._out = Writer()
         self._written = written_by([*plan.chip.pieces.values(), *plan.chip.stores])
         self.report_words = report_words
         counters = plan.teams if plan.is_cooperative else 0
         self.control_words = self.report_words + counters * _COUNTER_WORDS
 
     def write(self, control: Control) -> CudaKernel:
-        plan, out, division = self._plan, self._out, self._plan.division
+        plan, out, division = self._plan, self.out, self._plan.division
         threads = plan.threads
         blocks = minimum(division.bands, plan.teams) * division.members
         first, step = f"blockIdx.x / {division.members}", f"gridDim.x / {division.members}"
@@ -70,7 +72,7 @@ class StepsKernel:
         )
 
     def _parameters(self) -> tuple[list[Atom], list[str]]:
-        plan, step, out, chip = self._plan, self._step, self._out, self._plan.chip
+        plan, step, out, chip = self._plan, self._step, self.out, self._plan.chip
         pieces = [*chip.loads, *chip.pieces.values(), *chip.stores]
         sizes = [size for each in (step.loop, *step.statements) for size in sizes_of(each)]
         sizes += [size for piece in pieces for size in (*piece.local().sizes(), *piece.limits.values())]
@@ -89,7 +91,7 @@ class StepsKernel:
         return [*scalars, *(buffer.address for buffer in buffers)], parameters
 
     def _declare(self) -> None:
-        plan, out, members = self._plan, self._out, self._plan.division.members
+        plan, out, members = self._plan, self.out, self._plan.division.members
         offset = plan.sums_bytes
         if plan.shared_bytes:
             out.line(f"extern __shared__ __align__({ALIGNMENT}) u8 se_chip[];")
@@ -104,24 +106,18 @@ class StepsKernel:
             counter = f"(u64 *)report + {self.report_words} + blockIdx.x / {members} * {_COUNTER_WORDS}"
             out.line(f"se_team<{members}> team = {{{counter}, 0}};")
             out.line(f"const i64 {out.bind(plan.division.member)} = blockIdx.x % {members};")
-        out.define([plan.division.bands, self._step.loop.count])
+        out.define([plan.division.bands, self.loop.count])
         if self._step.reports:
             out.line("const bool reports = blockIdx.x == 0 && threadIdx.x == 0;")
-            out.line("i64 status = -1;")
+            out.line(f"i64 status = {Status.FINISHED:d};")
 
     def _band(self) -> None:
-        out, loop, chip = self._out, self._step.loop, self._plan.chip
+        out, chip = self.out, self._plan.chip
         for piece in chip.loads:
             self._points(piece)
         self._barrier(Barrier.BLOCK)
         out.line(f"#pragma unroll {4 if self._plan.threads == 1 and not self._step.reports else 1}")
-        with out.braces("for (i64 step = begin; step < end; step++)"):
-            position = f"{out.size(loop.count)} - 1 - step" if loop.reverse else "step"
-            out.line(f"const i64 {out.bind(loop.counter)} = {position};")
-            self._statements(loop.body)
-            if loop.stop != 0:
-                out.define([loop.stop])
-                out.line(f"if ({out.size(loop.stop)}) {{ status = -2; break; }}")
+        self.steps()
         self._barrier(Barrier.BLOCK)
         for piece in chip.stores:
             self._points(piece)
@@ -129,33 +125,28 @@ class StepsKernel:
 
     def _barrier(self, barrier: Barrier) -> None:
         if barrier and self._plan.threads > 1:
-            self._out.line("team.wait();" if barrier is Barrier.GRID else "__syncthreads();")
+            self.out.line("team.wait();" if barrier is Barrier.GRID else "__syncthreads();")
 
     def _points(self, piece: Piece, ahead: Sequence[Access] = ()) -> None:
-        with self._out.braces():
-            Points(self._out, piece.local(), Threads(self._plan.threads), piece.limits, ahead).write()
+        with self.out.braces():
+            Points(self.out, piece.local(), Threads(self._plan.threads), piece.limits, ahead).write()
 
-    def _statements(self, statements: Sequence[Statement]) -> None:
-        for statement in statements:
-            self._barrier(self._plan.barriers.get(statement, Barrier.NONE))
-            if statement in self._plan.chip.pieces and not isinstance(statement, Read):
-                self._work(statement)
-            else:
-                with self._out.braces():
-                    self._control_statement(statement)
+    def statement(self, statement: Statement) -> None:
+        self._barrier(self._plan.barriers.get(statement, Barrier.NONE))
+        super().statement(statement)
 
-    def _work(self, statement: Statement) -> None:
+    def work(self, statement: Kernel | Product) -> None:
         piece = self._plan.chip.pieces[statement]
         if statement in self._step.products:
-            with self._out.braces():
-                write_product(self._out, piece, self._plan.threads, "se_chip")
+            with self.out.braces():
+                write_product(self.out, piece, self._plan.threads, "se_chip")
         else:
-            self._points(piece, self._ahead(piece) if statement in self._step.loop.body else ())
+            self._points(piece, self._ahead(piece) if statement in self.loop.body else ())
 
     def _ahead(self, piece: Piece) -> list[Access]:
         """Where `piece` will read its sequences some steps later. Waiting for main memory would take longer
         than the rest of a step."""
-        step, loop = self._step, self._step.loop
+        step, loop = self._step, self.loop
         if step.reports or self._plan.threads == 1:  # which may not get there; or which is unrolled instead
             return []
         now = loop.counter.size
@@ -170,28 +161,19 @@ class StepsKernel:
             and not access.lookups
         ]
 
-    def _control_statement(self, statement: Statement) -> None:
-        out = self._out
-        out.define(sizes_of(statement))
-        match statement:
-            case Assign(variable, value):
-                out.line(f"{out.name(variable)} = {out.size(value)};")
-            case Read(variable):
-                load = self._plan.chip.pieces[statement].local()
-                out.define(load.sizes())
-                KernelBody(load, out).compute(())
-                out.line(f"{out.name(variable)} = v0;")
-            case If(condition, body):
-                with out.braces(f"if ({out.size(condition)})"):
-                    self._statements(body)
-            case Fail(_, facts):
-                for at, fact in enumerate(facts, 1 + len(self._step.assigned)):
-                    out.line(f"if (reports) report[{at}] = {out.size(fact)};")
-                out.line(f"status = {self._number_of(statement)};")
-                out.line("goto done;")
+    def read(self, statement: Read) -> str:
+        load = self._plan.chip.pieces[statement].local()
+        self.out.define(load.sizes())
+        KernelBody(load, self.out).compute(())
+        return "v0"
+
+    def record(self, guard: Fail) -> int:
+        for at, fact in enumerate(guard.facts, 1 + len(self._step.assigned)):
+            self.out.line(f"if (reports) report[{at}] = {self.out.size(fact)};")
+        return self._number_of(guard)
 
     def _report(self) -> None:
         if self._step.reports:
-            with self._out.braces("done: if (reports)"):
-                for at, value in enumerate(["status", *map(self._out.name, self._step.assigned)]):
-                    self._out.line(f"report[{at}] = {value};")
+            with self.out.braces("done: if (reports)"):
+                for at, value in enumerate(["status", *map(self.out.name, self._step.assigned)]):
+                    self.out.line(f"report[{at}] = {value};")

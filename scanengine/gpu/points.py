@@ -81,7 +81,7 @@ class Points:
         self._body = KernelBody(kernel, out)
         self._parallel = kernel.axes(AxisKind.PARALLEL)
         self._inner = [axis for axis in range(len(kernel.shape)) if axis not in self._parallel]
-        self._totals = {f"t{at}": s for at, s in enumerate(kernel.stores) if s.mode not in ("set", "add")}
+        self._totals = self._body.totals
         self._lanes = lanes_for(kernel, threads)
         self.results_per_block = threads.per_block // self._lanes
         is_along_terms = kernel.kinds[-1:] == (AxisKind.REDUCED,)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from scanengine.graph.sizes import Atom, Size, Substitution, leaves
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Assign, Fail, Loop, Product, Read, flattened
+from scanengine.lowering.program import Assign, Fail, Loop, Product, Read, assigned_in, flattened, written_in
 from scanengine.lowering.views import Variable
 
 Work = Kernel | Product | Read
@@ -17,12 +17,9 @@ class Step:
         self.loop = loop
         self.statements = list(flattened(loop.body))
         self.work = [each for each in self.statements if isinstance(each, Work)]
-        self.assigned = list(
-            dict.fromkeys(each.variable for each in self.statements if isinstance(each, Assign | Read))
-        )
+        self.assigned = assigned_in(loop.body)
         self.varying = {loop.counter, *self.assigned}
-        self.written = {s.access.source for x in self.work if isinstance(x, Kernel) for s in x.stores}
-        self.written |= {each.result.source for each in self.work if isinstance(each, Product)}
+        self.written = written_in(loop.body)
         can_fail = any(isinstance(each, Fail) for each in self.statements)
         self.reports = can_fail or bool(self.assigned) or loop.stop != 0
         """Whether the host needs to hear how the steps went."""
@@ -43,8 +40,7 @@ class Step:
         """The variable that addresses count steps by: a loop that may stop has one beside its counter."""
         match self.loop.body:
             case [Assign(variable, value), *others] if self.is_fixed([value - self.loop.counter.size]):
-                again = (x.variable is variable for x in flattened(others) if isinstance(x, Assign | Read))
-                return self.loop.counter if any(again) else variable
+                return self.loop.counter if variable in assigned_in(others) else variable
         return self.loop.counter
 
     def is_fixed(self, sizes: Iterable[Size]) -> bool:

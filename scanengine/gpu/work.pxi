@@ -8,7 +8,8 @@ cdef enum:
     MAX_ARGUMENTS = 500  # what fits the 4 KB that a kernel's parameters may take
     GRAPH_STEPS = 16  # so many steps make one graph
     GRAPH_REPLAYS = 4  # a graph is worth making if it is launched so many times
-    REPLAYS_IN_RANGE = 64
+    LAUNCH_MICROSECONDS = 5
+    QUEUE_MICROSECONDS = 100_000  # how far the host may run ahead, by estimate
     STREAM_NON_BLOCKING = 1
     CAPTURE_THREAD_LOCAL = 1
     CUBLAS_GEMM_DEFAULT = -1
@@ -17,7 +18,7 @@ cdef enum:
 MAX_KERNEL_ARGUMENTS = MAX_ARGUMENTS
 
 cdef struct Launch:  # followed by the register of each argument
-    int64_t function, blocks, threads, shared_bytes, is_cooperative, is_float, arguments
+    int64_t function, blocks, threads, shared_bytes, is_cooperative, is_float, microseconds, arguments
 
 cdef struct Ranges:  # a loop in one kernel; followed by a register for each word of its report after one
     int64_t count, range_steps
@@ -38,6 +39,7 @@ cdef struct Blas:
     int64_t m, n, k, batch
     Operand a, b, c
     int64_t operand_type, result_type, compute_type
+    int64_t microseconds
 
 ctypedef int (*gemm_strided_batched)(
     void*, int, int, int, int, int, const void*, void*, int, int, long long, void*, int, int, long long,
@@ -102,6 +104,14 @@ cdef int wait_for_device() except -1 nogil:
     return check_driver(cu_stream_synchronize(NULL))
 
 
+cdef int keep_pace(int64_t* r) except -1 nogil:
+    """Look for Ctrl-C, and keep the queue short: what is in it cannot be called back."""
+    if r[BACKLOG] > QUEUE_MICROSECONDS:
+        r[BACKLOG] = 0
+        wait_for_device()
+    return poll(r)
+
+
 cdef int launch(const Launch* kernel, int64_t* r, void* stream=NULL) except -1 nogil:
     """Returns how many floating-point kernels it launched. An empty grid, which is an error, is skipped."""
     cdef void* arguments[MAX_ARGUMENTS]
@@ -119,10 +129,11 @@ cdef int launch(const Launch* kernel, int64_t* r, void* stream=NULL) except -1 n
         check_driver(cu_launch_kernel(
             function, kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, stream, arguments,
             NULL))
+    r[BACKLOG] += LAUNCH_MICROSECONDS + kernel.microseconds
     return kernel.is_float
 
 
-cdef int64_t run_ranges(const Ranges* loop, int64_t* r, double* last_poll) except -1 nogil:
+cdef int64_t run_ranges(const Ranges* loop, int64_t* r) except -1 nogil:
     """The host waits once between two ranges, and after the last only if it needs a report."""
     cdef int64_t launches = 0, status = FINISHED
     r[loop.end] = 0
@@ -136,7 +147,7 @@ cdef int64_t run_ranges(const Ranges* loop, int64_t* r, double* last_poll) excep
             read_report(loop, r, &status)
         elif r[loop.end] < loop.count:
             wait_for_device()
-        poll(last_poll)
+        poll(r)
     if status >= 0:
         with gil:
             raise Stopped(status)
@@ -192,30 +203,31 @@ cdef int64_t capture(const Replay* loop, int64_t* r, void** executable) except -
     return launches
 
 
-cdef int64_t replay(const Replay* loop, int64_t* r, double* last_poll) except -1 nogil:
+cdef int64_t replay(const Replay* loop, int64_t* r) except -1 nogil:
     cdef void* graph = NULL
-    cdef int64_t at, lag, launches = 0, replays = loop.count // GRAPH_STEPS
+    cdef int64_t at, lag, queued, microseconds, launches = 0, replays = loop.count // GRAPH_STEPS
     if replays < GRAPH_REPLAYS:
         replays = 0
     else:
+        queued = r[BACKLOG]
         launches = replays * capture(loop, r, &graph)
+        microseconds, r[BACKLOG] = r[BACKLOG] - queued, queued
         try:
             for at in range(replays):
                 set_clock(loop, at * GRAPH_STEPS)
                 check_driver(cu_graph_launch(graph, NULL))
-                if (at + 1) % REPLAYS_IN_RANGE == 0:
-                    wait_for_device()
-                poll(last_poll)
+                r[BACKLOG] += microseconds
+                keep_pace(r)
         finally:
             cu_graph_exec_destroy(graph)  # the driver frees one that is running when it has finished
     set_clock(loop, replays * GRAPH_STEPS)
     for lag in range(loop.count - replays * GRAPH_STEPS):
         launches += launch_step(loop, r, lag, NULL)
-        poll(last_poll)
+        keep_pace(r)
     return launches
 
 
-cdef int call_cublas(const Blas* g) except -1 nogil:
+cdef int call_cublas(const Blas* g, int64_t* r) except -1 nogil:
     cdef float single_factors[2]
     cdef double double_factors[2]
     single_factors[:], double_factors[:] = [1, 0], [1, 0]
@@ -231,4 +243,5 @@ cdef int call_cublas(const Blas* g) except -1 nogil:
     if status:
         with gil:
             raise RuntimeError(f"cuBLAS failed with status {status}")
+    r[BACKLOG] += LAUNCH_MICROSECONDS + g.microseconds
     return 0

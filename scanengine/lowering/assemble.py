@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from scanengine.graph.origin import Origin
@@ -41,7 +42,7 @@ _INT64_MAX = 2**63 - 1
 
 
 class Instruction(NamedTuple):
-    """What the fields mean for each opcode is told in ``perform.pyx``."""
+    """What the fields mean for each opcode is told in ``instructions.pxi``."""
 
     opcode: int
     target: int = 0
@@ -210,6 +211,6 @@ class Assembler(ABC):
         self.statements([Assign(done, 0), Assign(count, loop.count)])
         top = len(self.code)
         with self._only_if(self._operate(Opcode.LESS, self.register(done), self.register(count))):
-            position = count.size - 1 - done.size if loop.reverse else done.size
+            position = replace(loop, count=count.size).position(done.size)
             self.statements([Assign(loop.counter, position), *loop.body, Assign(done, done.size + 1)])
             self.emit(Opcode.REPEAT_UNLESS, top, self.size(loop.stop))

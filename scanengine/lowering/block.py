@@ -97,7 +97,7 @@ class Block:
         return variable.size
 
     def copy(self, source: View, target: View, origin: Origin) -> None:
-        if (source.source, source.offset, source.strides) != (target.source, target.offset, target.strides):
+        if not source.coincides_with(target):
             self.emit(kernels.copy(source, target, origin))
 
     # Values.

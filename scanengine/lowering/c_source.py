@@ -118,6 +118,8 @@ class KernelBody:
     def __init__(self, kernel: Kernel, writer: Writer) -> None:
         self.kernel = kernel
         self._writer = writer
+        self.totals = {f"t{at}": s for at, s in enumerate(kernel.stores) if s.mode not in ("set", "add")}
+        """The stores that combine many points, by the name of the variable that they do it in."""
         self._pending = dict(enumerate(kernel.dependences()))
         self._as_stored: dict[int, str] = {}
         """For float16 values: their bits, by a shorter way than converting the value back."""

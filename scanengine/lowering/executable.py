@@ -78,17 +78,22 @@ class CompiledProgram(ABC):
             workspace = Workspace(self._bytecode, self._memory)
         try:
             results = workspace.run(arrays, dims)
-            seconds = self._seconds(workspace) if self._assembler.profile else None
-            return Outcome(results, workspace.launches, workspace.peak_bytes, seconds)
         except Stopped as stop:
             if stop.requested is None:
                 statement, registers = self._assembler.failures[stop.number]
-                raise Fault(statement.check, [workspace.read(each) for each in registers]) from None
+                fault = Fault(statement.check, [workspace.read(each) for each in registers])
+                self._idle.append(workspace)
+                raise fault from None
             workspace.release()
             origin = self._assembler.reserved[stop.number].origin
             raise OutOfMemory(origin, stop.requested, self.buffers(dims)) from None
-        finally:
-            self._idle.append(workspace)
+        except BaseException:
+            workspace.release()  # and never use it again: Ctrl-C may have left a kernel half done
+            raise
+        seconds = self._seconds(workspace) if self._assembler.profile else None
+        outcome = Outcome(results, workspace.launches, workspace.peak_bytes, seconds)
+        self._idle.append(workspace)
+        return outcome
 
     def _seconds(self, workspace: Workspace) -> dict[Origin, float]:
         """A fused kernel's time is divided equally among its nodes."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from scanengine.graph.node import Node, Scope, Value
 from scanengine.graph.sizes import Atom, Size, as_atom, floor_divide, leaves, less, maximum, minimum, product
 from scanengine.lowering.block import Block
-from scanengine.lowering.program import Assign, If, Loop, Read, Reserve, Statement, flattened
+from scanengine.lowering.program import Assign, If, Loop, Reserve, Statement, assigned_in, flattened
 from scanengine.lowering.rows import independent_rows
 from scanengine.lowering.views import Buffer, Variable, View, of_size
 from scanengine.ops.gather import Scatter
@@ -132,11 +132,8 @@ class _LoopLowering:
 
     def _emit(self, statements: Sequence[Statement], stopped: Size) -> None:
         loop, outside, origin = self.loop, self.outside, self.node.origin
-        assigned = {each.variable for each in flattened(statements) if isinstance(each, Assign | Read)}
-        assigned |= {
-            _atom(self.step),
-            *(each.counter for each in flattened(statements) if isinstance(each, Loop)),
-        }
+        counters = (each.counter for each in flattened(statements) if isinstance(each, Loop))
+        assigned = {_atom(self.step), *counters, *assigned_in(statements)}
         scratch: list[Buffer] = []
         body = _without_fixed_reserves(statements, assigned, scratch)
         for buffer in scratch:
@@ -183,14 +180,8 @@ def _overwrite(body: Block, targets: Mapping[Carry, View]) -> None:
     sources = {}
     for carry, target in targets.items():
         source = body.view(carry.next)
-        is_in_place = (source.source, source.offset, source.strides) == (
-            target.source,
-            target.offset,
-            target.strides,
-        )
-        sources[carry] = (
-            body.dense_copy(carry.next) if source.source in written and not is_in_place else source
-        )
+        is_at_risk = source.source in written and not source.coincides_with(target)
+        sources[carry] = body.dense_copy(carry.next) if is_at_risk else source
     for carry, target in targets.items():
         body.copy(sources[carry], target, carry.next.node.origin)
 

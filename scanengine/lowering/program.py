@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Shape, Size, product, total
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.views import Buffer, View
+from scanengine.lowering.views import Buffer, Source, View
 
 
 class Machine(NamedTuple):
@@ -106,6 +106,10 @@ class Loop:
     rows: Size | None = None
     """If set, the first axis of all the body's work has this length, and its positions never meet."""
 
+    def position(self, done: Size) -> Size:
+        """The counter's value after `done` steps."""
+        return self.count - 1 - done if self.reverse else done
+
 
 Statement: TypeAlias = Reserve | Assign | Read | Kernel | Product | Pack | Exchange | Fail | If | Loop
 
@@ -163,6 +167,23 @@ def sizes_of(statement: Statement) -> Shape:
         case Loop():
             return (statement.count, statement.stop, statement.rows or 0)
     return tuple(size for view in views_of(statement) for size in (view.offset, *view.shape, *view.strides))
+
+
+def assigned_in(statements: Sequence[Statement]) -> list[Atom]:
+    """The variables that `statements` set, at any depth, loops' counters aside."""
+    return list(dict.fromkeys(x.variable for x in flattened(statements) if isinstance(x, Assign | Read)))
+
+
+def written_in(statements: Sequence[Statement]) -> set[Source]:
+    """The buffers that kernels and products write, at any depth."""
+    everything = list(flattened(statements))
+    stored = {store.access.source for x in everything if isinstance(x, Kernel) for store in x.stores}
+    return stored | {x.result.source for x in everything if isinstance(x, Product)}
+
+
+def is_float_work(statement: Statement) -> bool:
+    """Whether `statement` counts in ``stats.launches``."""
+    return isinstance(statement, Product) or (isinstance(statement, Kernel) and statement.is_float)
 
 
 def work_of(statements: Sequence[Statement]) -> Size:

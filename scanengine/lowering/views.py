@@ -110,6 +110,10 @@ class View:
             for size, stride in zip(self.shape, self.strides, strict=True)
         )
 
+    def coincides_with(self, other: View) -> bool:
+        """Whether a copy from one to the other would move nothing."""
+        return (self.source, self.offset, self.strides) == (other.source, other.offset, other.strides)
+
     def has_unit_stride(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 

@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -43,35 +42,6 @@ def test_a_function_works_on_both_sides_of_a_fork():
         print(f(data), flush=True)
     """)
     assert child.communicate(timeout=120)[0] == "300.0\n" * 2
-
-
-@pytest.mark.parametrize("inner_steps", [None, 3], ids=["compiled", "nested"])
-def test_ctrl_c_stops_an_endless_loop_and_changes_nothing(inner_steps):
-    child = python(
-        f"""
-        import signal, scanengine as se, scanengine.tensor as T
-        n, total = T.scalar("n", "int64"), se.shared(0.0)
-
-        def repeat(step, start, steps):
-            return se.scan(step, outputs_info=[start], n_steps=steps)[0][-1]
-
-        step = T.cos if {inner_steps} is None else lambda h: repeat(T.cos, h, {inner_steps})
-        f = se.function([n], updates={{total: total + 1 + 0 * repeat(step, total, n)}}, device="cpu")
-        f(1)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
-        try:
-            f(2**60)
-        except KeyboardInterrupt:
-            print(total.get_value())
-        f(1)
-        print(total.get_value())
-        """
-    )
-    try:
-        assert child.communicate(timeout=120)[0] == "1.0\n2.0\n"
-    finally:
-        child.send_signal(signal.SIGKILL)
 
 
 @pytest.mark.parametrize(

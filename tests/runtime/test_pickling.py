@@ -18,7 +18,7 @@ from scanengine.runtime import pickling
 from tests.numeric import assert_same, breadth_device  # noqa: F401
 
 VERSION_1 = Path(__file__).with_name("version-1.pickle.gz")
-"""``(function, w, stream)`` of `sample`, as written before it had a sum over ranks. It must never be written again."""
+"""``(function, w, stream)`` of `sample`, from before it had a sum over ranks. Never write it again."""
 X = np.arange(8.0).reshape(4, 2) / 8
 
 

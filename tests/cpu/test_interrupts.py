@@ -1,0 +1,104 @@
+"""Long work is done in rounds, between which signals are handled. benchmarks/interrupts.py times them."""
+
+import signal
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import scanengine as se
+import scanengine.tensor as T
+
+
+@contextmanager
+def ctrl_c_at_the_third_look():
+    """Signals that arrive during one uninterrupted stretch of work are handled only once."""
+    looks = []
+
+    def handle(*_):
+        if len(looks) == 3:
+            return
+        looks.append(None)
+        if len(looks) == 3:
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGVTALRM, handle)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+def repeated(step, start, steps):
+    return se.recur(lambda h, _: (step(h), None), start, length=steps)[0]
+
+
+def square(n):
+    return T.ones((n, n)) / n.astype("float32")
+
+
+def pairs(n):
+    x = T.arange(n, dtype="float32")
+    return T.cos(x[:, None] - x).max()
+
+
+def late_branch(n, steps):
+    def step(state):
+        count, h = state
+        return count + 1, se.ifelse(count < 10**7, h, T.cos(T.arange(10**5, dtype="float32") + h).max())
+
+    return repeated(step, (0, T.ones(())), n * n)[1]
+
+
+WORK = {
+    "steps": (lambda n, steps: repeated(T.sign, T.ones(()), n), 2**60),
+    "nested steps": (lambda n, steps: repeated(lambda h: repeated(T.sign, h, 3), T.ones(()), n), 2**60),
+    "a branch that turns costly": (late_branch, 4000),
+    "growing steps": (lambda n, steps: se.reduce(lambda t, _: pairs(t + 1), T.arange(n), 0.0)[0], 4000),
+    "one kernel": (lambda n, steps: pairs(n), 200_000),
+    "one product": (lambda n, steps: (square(n) @ square(n))[0].sum(), 6000),
+    "one step of rows": (lambda n, steps: repeated(lambda h: h @ square(n), square(n), steps)[0].sum(), 6000),
+    "one step whose rows meet": (
+        lambda n, steps: repeated(lambda h: (h @ square(n)).T, square(n), steps)[0].sum(),
+        6000,
+    ),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("kind", WORK)
+def test_ctrl_c_stops_long_work_changes_nothing_and_the_function_goes_on(kind, threads):
+    work, long = WORK[kind]
+    n, steps, total = T.scalar("n", "int64"), T.scalar("steps", "int64"), se.shared(0.0)
+    with se.config.change(threads=threads):
+        f = se.function([n, steps], updates={total: total + work(n, steps)}, on_unused_input="ignore")
+    f(4, 1)
+    with ctrl_c_at_the_third_look():
+        f(long, 1)
+    assert total.get_value() == 1
+    f(512, 1)
+    assert total.get_value() == 2
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_in_rounds_gives_the_right_results(threads):
+    @se.jit
+    def f(x, tall, deep):
+        outer = x[:, None] * x
+        states = repeated(lambda h: h @ deep[:700], tall[:, :700], 1 + 0 * x.shape[0])
+        halves = T.stack([x, -x])[:, :, None] * x
+        return outer.sum(), outer.max(1), halves.max(2), states, tall @ deep, deep.T @ tall.T, tall.T @ tall
+
+    random = np.random.default_rng(0)
+    x = random.integers(-9, 9, size=9001).astype("float64")
+    tall, deep = (random.integers(-2, 2, size).astype("float32") for size in [(9001, 901), (901, 700)])
+    largest = np.maximum(x * x.max(), x * x.min())
+    halves = [largest, np.maximum(-x * x.max(), -x * x.min())]
+    product = tall @ deep
+    wanted = x.sum() ** 2, largest, halves, tall[:, :700] @ deep[:700], product, product.T, tall.T @ tall
+    with se.config.change(threads=threads):
+        for got, expected in zip(f(x, tall, deep), wanted, strict=True):
+            np.testing.assert_array_equal(got, expected)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import operator
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import platformdirs
+
+from scanengine._startup import refuse, require_executor
 
 _Parser = Callable[[Any], Any]
 
@@ -53,11 +56,19 @@ def _folder(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+def _default_cache() -> str:
+    """A container's user may have no home. By its version, platformdirs then raises or leaves the ``~``."""
+    with suppress(RuntimeError):
+        if os.path.isabs(folder := platformdirs.user_cache_dir("scanengine")):
+            return folder
+    return os.path.join(tempfile.gettempdir(), f"scanengine-{os.geteuid()}")
+
+
 _SETTINGS: dict[str, tuple[_Parser, Any]] = {
     "floatX": (_one_of("float16", "float32", "float64"), "float32"),
     "device": (_device, "auto"),
     "threads": (_threads, 0),
-    "cache_dir": (_folder, platformdirs.user_cache_dir("scanengine")),
+    "cache_dir": (_folder, _default_cache()),
     "exception_verbosity": (_one_of("low", "high"), "low"),
     "optimizer": (_one_of("fast_run", "fast_compile", "None"), "fast_run"),
     "check_finite": (_flag, False),
@@ -139,7 +150,8 @@ def _from_flags(flags: str) -> Config:
             values[name.strip()] = value.strip()
         return Config(values)
     except ValueError as error:
-        raise ValueError(f"SCANENGINE_FLAGS: {error}") from None
+        refuse(ValueError(f"SCANENGINE_FLAGS: {error}"))
 
 
+require_executor()  # here, because this is the first module that the package imports
 config = _from_flags(os.environ.get("SCANENGINE_FLAGS", ""))

@@ -51,3 +51,16 @@ def test_change_is_undone_after_an_error_and_applies_all_or_nothing():
     with pytest.raises(ValueError, match="choices"), se.config.change(floatX="float16", device="abacus"):
         pass
     assert se.config.floatX == "float32"
+
+
+def test_a_user_with_no_home_has_a_cache_among_the_temporary_files(tmp_path):
+    code = "import pwd; pwd.getpwuid = {}.__getitem__; import scanengine as se; print(se.config.cache_dir)"
+    unset = ("HOME", "XDG_CACHE_HOME", "SCANENGINE_FLAGS")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env=environment | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == f"{tmp_path}/scanengine-{os.geteuid()}\n", done.stderr

@@ -10,7 +10,8 @@ import scanengine.tensor
 
 ROOT = Path(scanengine.__file__).parent
 LAYERS = [
-    {"_config", "_world"},
+    {"_startup"},
+    {"_config", "_locks", "_world"},
     {"perform"},
     {"graph"},
     {"ops"},

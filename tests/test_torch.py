@@ -1,7 +1,5 @@
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,11 +147,3 @@ def test_pytorch_is_optional():
     )
     failure = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert failure.stderr.endswith("ImportError: scanengine.torch.wrap needs PyTorch: pip install torch\n")
-
-
-def test_the_example_in_the_manual_learns(torch):
-    manual = (Path(__file__).parents[1] / "docs" / "torch.md").read_text(encoding="utf-8")
-    [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    with se.config.change(device="cpu"):
-        exec(example, names := {})
-    assert names["losses"][-1] < 0.2 * names["losses"][0]

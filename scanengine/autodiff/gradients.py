@@ -91,7 +91,12 @@ def _seeds(
 ) -> list[tuple[Value, Value]]:
     seeds = []
     if cost is not None:
-        if not isinstance(cost, TensorVariable) or cost.ndim:
+        if not isinstance(cost, TensorVariable):
+            raise TypeError(
+                f"the cost must be a scalar variable, not {type(cost).__name__}; "
+                "compute it from variables, such as `T.matrix()` or the arguments of a `jit` function"
+            )
+        if cost.ndim:
             raise TypeError(f"the cost must be a scalar variable, not {cost!r}; sum it, or use se.jacobian")
         seeds.append((cost._value, full((), 1, cost._value.dtype)))
     for variable, given in known.items():

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from scanengine._locks import new_lock
 from scanengine.gpu.compiler import CudaCompiler, find_compiler
 from scanengine.perform import bind_driver, check_driver
 
@@ -20,7 +20,7 @@ _ATTRIBUTES = {"multiprocessors": 16, "shared_bytes": 97, "launches_cooperativel
 _OLDEST_CAPABILITY = (7, 0)
 """The first with the memory model that a barrier across the grid relies on."""
 
-_opening = threading.Lock()
+_opening = new_lock()
 
 
 class NoGpuError(RuntimeError):

@@ -5,6 +5,7 @@ Every identifier is made from a counter. Nothing that a user wrote enters the so
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +14,9 @@ from importlib import resources
 import numpy as np
 
 from scanengine.graph.node import Array, DType
-from scanengine.graph.sizes import Atom, Formula, Size, at_most, formulas_in, spell
+from scanengine.graph.sizes import Atom, Formula, Size, at_most, formulas_in, leaves, spell, terms_of
 from scanengine.lowering.kernel import Access, Apply, Kernel, Load, Store
-from scanengine.lowering.views import Buffer, Counting, Literal
+from scanengine.lowering.views import Buffer, Counting, Literal, Variable
 from scanengine.ops.elementwise import FLOAT16, working_dtype
 from scanengine.ops.reduce import COMBINERS, identity_of
 from scanengine.ops.scalar_functions import FUNCTIONS
@@ -23,12 +24,20 @@ from scanengine.ops.scalar_functions import FUNCTIONS
 _FORMULAS = {
     "min": "se_min({0}, {1})",
     "max": "se_max({0}, {1})",
-    "floor_divide": "se_floor_divide_i64({0}, {1})",
+    "floor_divide": "se_divide_sizes({0}, {1})",
     "less": "{0} < {1}",
     "differ": "{0} != {1}",
     "select": "{0} ? {1} : {2}",
     "stretched": "{0} == 1 && {1} != 1",
 }
+_INT64_MAX = 2**63 - 1
+
+
+def _may_overflow(size: Size) -> bool:
+    """Whether `size` comes of int64 data. One with a kernel's counter is a position, and so is in range."""
+    atoms = leaves([size])
+    has_data = any(atom.bounds[0] < -(2**31) for atom in atoms)
+    return has_data and not any(isinstance(atom, Variable) for atom in atoms)
 
 
 def header(package: str, name: str) -> str:
@@ -105,8 +114,17 @@ class Writer:
 
     def size(self, size: Size) -> str:
         """`size`, whose formulas have been defined, as an operand."""
+        if _may_overflow(size):
+            terms = (self._term(*term) for term in terms_of(size))
+            return functools.reduce("se_add_sizes({}, {})".format, terms)
         text = spell(size, self.name)
         return text if text.isalnum() else f"({text})"
+
+    def _term(self, monomial: Iterable[Atom], factor: int) -> str:
+        factors = [*map(self.name, monomial)]
+        if factor != 1 or not factors:
+            factors.append(f"{max(-_INT64_MAX, min(factor, _INT64_MAX))}LL")
+        return functools.reduce("se_multiply_sizes({}, {})".format, factors)
 
     def pointer(self, buffer: Buffer) -> str:
         return self.name(buffer.address)

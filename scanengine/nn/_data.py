@@ -33,7 +33,7 @@ class Data:
         self._axis, y_axis = (batch_axis, batch_axis) if isinstance(batch_axis, int) else batch_axis
         if self._axis not in (0, 1) or y_axis not in (0, 1):
             raise ValueError(f"batch_axis is 0, 1 or a pair of them for x and y, not {batch_axis!r}")
-        given = x if isinstance(x, tuple) else (x,)
+        given, y = [_sequences(each) for each in (x if isinstance(x, tuple) else (x,))], _sequences(y)
         self._inputs = [each if _is_ragged(each) else _samples("x", each, self._axis) for each in given]
         if not given or not len(self):
             raise ValueError("there are no samples")
@@ -74,6 +74,15 @@ class Data:
         places = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
         target = np.concatenate([self._targets[at] for at in samples])
         return Batch(inputs, lengths, target, list(places[::-1] if self._axis else places), len(target))
+
+
+def _sequences(x: Any) -> Any:
+    """Lists of different lengths, such as tokens, as a list of arrays. Anything else as it is."""
+    if not (isinstance(x, list) and all(isinstance(each, list) for each in x) and len({*map(len, x)}) > 1):
+        return x
+    joined = np.asarray([step for each in x for step in each])
+    joined = joined.astype(se.config.floatX) if joined.dtype.kind == "f" else joined
+    return np.split(joined, np.cumsum([len(each) for each in x])[:-1])
 
 
 def _is_ragged(x: Any) -> bool:

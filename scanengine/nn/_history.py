@@ -40,7 +40,7 @@ class History(dict[str, list[float]]):
         try:
             from matplotlib import pyplot, ticker
         except ImportError as error:
-            raise ImportError("plotting needs matplotlib: pip install 'scanengine[plot]'") from error
+            raise ImportError("plotting needs matplotlib: pip install matplotlib") from error
         names = [name for name in self if name != "seconds" and not name.startswith(_VALIDATION)] or ["loss"]
         size = (4.5 * len(names), 3.2)
         figure, panels = pyplot.subplots(1, len(names), figsize=size, squeeze=False, layout="constrained")

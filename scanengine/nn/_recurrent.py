@@ -145,10 +145,11 @@ class _Stack(Module):
         dtype = np.result_type(*(each.dtype for each in (x, self._weights(0, False).weight_ih, *given)))
         if state is None:
             return [tuple(T.zeros((batch, width), dtype) for width in self._widths)] * runs
-        parts = [
-            T.specify_shape(part, (runs, batch, width)).astype(dtype)
-            for part, width in zip(given, self._widths, strict=True)
-        ]
+        with noted("each part of the state is [num_layers * directions, batch, width], batch_first or not"):
+            parts = [
+                T.specify_shape(part, (runs, batch, width)).astype(dtype)
+                for part, width in zip(given, self._widths, strict=True)
+            ]
         return [tuple(part[run] for part in parts) for run in range(runs)]
 
 

@@ -87,7 +87,7 @@ class Iota(Op):
         return TensorType(INDEX, sizes)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
-        return np.arange(sizes[0], dtype=INDEX)
+        return np.arange(sizes[0], dtype=INDEX).reshape(sizes)  # near 2**63 NumPy gives an empty array
 
 
 def new_input(dtype: DType, shape: Shape, name: str | None = None, storage: Any = None) -> Value:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
+from scanengine._locks import cached_property
 from scanengine.graph.node import Node, Op, Scope, TensorType, Value, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder

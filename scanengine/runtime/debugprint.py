@@ -51,7 +51,7 @@ def debugprint(x: Any, *, file: TextIO | Literal["str"] | None = None, origins: 
     text = "\n".join(with_origins(lines) if origins else [line.text for line in lines])
     if file == "str":
         return text
-    print(text, file=file)
+    print(text.encode(errors="backslashreplace").decode(), file=file)  # a name may hold a lone surrogate
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from numpy import ndarray
 
 from scanengine import _world
 from scanengine._config import Config, config
+from scanengine._locks import new_lock
 from scanengine.autodiff.gradients import variables_in
 from scanengine.gpu.arrays import is_on_gpu
 from scanengine.graph.origin import current_origin
@@ -84,8 +84,8 @@ class Function:
         self._storages = _storages(written.shared)
         self._updated = _storages(written.updated)
         self._has_effects = bool(written.updated or written.exchanges)
-        self._planning = threading.Lock()
-        self._updating = threading.RLock()
+        self._planning = new_lock()
+        self._updating = new_lock()
 
     @property
     def device(self) -> str:

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 import sys
-import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, overload
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from scanengine._config import config, parse_setting
+from scanengine._locks import new_lock
 from scanengine.gpu.arrays import is_on_gpu
 from scanengine.gpu.foreign import from_gpu
 from scanengine.graph.node import DType
@@ -66,7 +66,7 @@ class Jitted:
             if not isinstance(name, str) or not (takes_any or name in self._signature.parameters):
                 raise ValueError(f"static names {name!r}, but the function takes {self._signature}")
         self._traces: dict[Hashable, _Trace] = {}
-        self._tracing = threading.RLock()
+        self._tracing = new_lock()
         self._latest: Function | None = None
 
     @property

@@ -11,13 +11,13 @@ change one, raise `VERSION`, and have `load` bring older records up to date.
 from __future__ import annotations
 
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from scanengine._locks import new_lock
 from scanengine.graph import sizes as algebra
 from scanengine.graph.node import Node, Op, Scalar, Scope, TensorType, Value
 from scanengine.graph.origin import Frame, Origin, inherit
@@ -83,7 +83,7 @@ class _Record:
 
 
 _records: weakref.WeakValueDictionary[Any, _Record] = weakref.WeakValueDictionary()
-_records_lock = threading.Lock()
+_records_lock = new_lock()
 
 
 def _record(subject: Any) -> _Record:

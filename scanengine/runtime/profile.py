@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from scanengine._locks import new_lock
 from scanengine.graph.origin import Origin
 from scanengine.graph.printing import counted, table
 
@@ -33,7 +33,7 @@ class Profile:
     def __init__(self) -> None:
         self.calls = 0
         self._seconds: dict[Origin, float] = defaultdict(float)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def add(self, seconds: Mapping[Origin, float]) -> None:
         """Count one call."""

@@ -118,6 +118,8 @@ class _Call:
     def _evaluate(self, node: Node, sizes: tuple[int, ...], known: Environment) -> Sequence[Array]:
         match node.op:
             case Scan() as loop:
+                if loop.stop is None:
+                    self._try_stacks(node, loop, sizes[0], known)
                 return self._run_loop(loop, sizes[0], known)
             case Cond():
                 return [known[node.inputs[1 if known[node.inputs[0]] else 2]]]
@@ -140,6 +142,15 @@ class _Call:
             self.launches += result.dtype.kind == "f"
             self._hold(result.nbytes)
         return [result]
+
+    def _try_stacks(self, node: Node, loop: Scan, length: int, known: Environment) -> None:
+        """Rows are kept one by one, which would take hours to show that they cannot all fit."""
+        for value, _ in loop.stacks:
+            nbytes = length * math.prod(map(self._sizes(known).number, value.shape)) * value.dtype.itemsize
+            try:
+                np.empty(nbytes, np.uint8)
+            except (MemoryError, ValueError):
+                raise OutOfMemory(node.origin, nbytes, []) from None
 
     def _run_loop(self, loop: Scan, length: int, outside: Environment) -> list[Array]:
         if loop not in self._blocks:

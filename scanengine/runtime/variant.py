@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from scanengine._config import Config
+from scanengine._locks import cached_property, new_lock
 from scanengine.lowering.backend import Backend, Executable
 from scanengine.runtime.devices import host_backend
 from scanengine.runtime.preflight import Preflight, guarded
@@ -25,9 +24,21 @@ class Variant:
         self._phases = phases
         self._backend = backend
         self._settings = settings
+        self._compiling = new_lock()
 
     @cached_property
     def program(self) -> Executable:
+        with self._compiling:  # threads that call at once wait for one compilation
+            return self._program
+
+    @cached_property
+    def preflight(self) -> Preflight | None:
+        """None if no check depends on the values of integers."""
+        with self._compiling:
+            return self._preflight
+
+    @cached_property
+    def _program(self) -> Executable:
         sites = self._phases.on_floats + (
             finite_sites(self._written.roots) if self._settings.check_finite else []
         )
@@ -35,8 +46,7 @@ class Variant:
         return self._backend.compile(computation, self._settings)
 
     @cached_property
-    def preflight(self) -> Preflight | None:
-        """None if no check depends on the values of integers."""
+    def _preflight(self) -> Preflight | None:
         phases = self._phases
         if not phases.on_integers:
             return None

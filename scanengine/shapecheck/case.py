@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
+from scanengine._locks import cached_property
 from scanengine.graph.node import Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.printing import spell_size, spell_tuple

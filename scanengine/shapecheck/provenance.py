@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
+from scanengine._locks import cached_property
 from scanengine.graph.node import Node, Value
 from scanengine.graph.sizes import Atom, Size, product
 from scanengine.graph.walk import ancestors

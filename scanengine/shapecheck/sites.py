@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from scanengine._locks import cached_property
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Atom, Shape, Size, Substitution
 from scanengine.ops.annotations import Require

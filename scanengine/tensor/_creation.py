@@ -64,7 +64,11 @@ def steps_between(start: Size, stop: Size, step: Size) -> Size:
     """``len(range(start, stop, step))``."""
     down = algebra.less(step, 0)
     distance, stride = algebra.select(down, start - stop, stop - start), algebra.select(down, -step, step)
-    return algebra.maximum(algebra.ceil_divide(distance, stride), 0)
+    if isinstance(stride, int) and stride < 2**31:
+        return algebra.maximum(algebra.ceil_divide(distance, stride), 0)
+    # The same, without a sum that could overflow.
+    count = algebra.floor_divide(algebra.maximum(distance, 0) - 1, stride) + algebra.differ(stride, 0)
+    return algebra.maximum(count, 0)
 
 
 def _float_count(checks: Checks, *bounds: TensorVariable) -> TensorVariable | int:

@@ -202,7 +202,10 @@ class TensorVariable:
         if not self.ndim:
             raise TypeError("a scalar variable has no length")
         if not isinstance(length := self._value.shape[0], int):
-            raise TypeError("this variable's length is not known yet; use `x.shape[0]`, or loop with `scan`")
+            raise TypeError(
+                "this variable's length is not known yet; use `x.shape[0]`, or loop with `scan`, "
+                "or to unpack it declare the length with `T.specify_shape`"
+            )
         return length
 
     def __iter__(self) -> Iterator[TensorVariable]:

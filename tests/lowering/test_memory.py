@@ -69,7 +69,7 @@ def test_a_size_that_overflows_is_a_memory_error_with_its_origin(kind, is_known,
         f(np.ones(4, "f"), 2**62)
 
 
-def test_a_history_that_is_too_long_is_refused_before_the_first_step(compiled_device):
+def test_a_history_that_is_too_long_is_refused_before_the_first_step(device):
     x, n = T.vector("x"), T.scalar("n", "int64")
     f = se.function([x, n], se.scan(lambda h: h + 1, outputs_info=[x], n_steps=n)[0])
     for steps in (2**50, 2**63 - 1):

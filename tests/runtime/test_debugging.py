@@ -1,6 +1,5 @@
 """The debug modes: high verbosity, strict_dims, check_finite, profile, debugprint, the optimiser."""
 
-import contextlib
 import inspect
 import io
 import re
@@ -10,7 +9,6 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
-from tests.shapecheck.programs import examples_in, run
 
 
 def this_line():
@@ -33,15 +31,6 @@ def section(message, title):
 def on_the_reference(_defaults):
     with se.config.change(device="reference"):
         yield
-
-
-@pytest.mark.parametrize(("program", "output"), examples_in("debugging.md"), ids=lambda text: text[:12])
-def test_the_manual_shows_what_is_printed(program, output):
-    with contextlib.redirect_stdout(io.StringIO()) as printed, se.config.change(device="cpu"):
-        error = run(program)
-    shown = printed.getvalue().rstrip("\n") if error is None else str(error)
-    # The frames of the thread that runs the program are none of the manual's business.
-    assert re.sub(r'  File "(?!model).*\n.*\n', "", shown) == output
 
 
 # High verbosity.

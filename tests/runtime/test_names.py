@@ -51,3 +51,9 @@ def test_faults_are_still_reported(name, verbosity):
         f(DATA, 7)
     with pytest.raises(se.MissingInputError):
         se.function([], states)
+
+
+def test_the_graph_can_be_printed(name, tmp_path):
+    with (tmp_path / "graph").open("w", encoding="utf-8") as file:
+        se.debugprint(named(name)[1], file=file)
+    assert "scan" in (tmp_path / "graph").read_text("utf-8")

@@ -124,6 +124,8 @@ def build_optimizer(
 
 
 def _checked_parameters(params: Iterable[se.SharedVariable]) -> list[se.SharedVariable]:
+    if not isinstance(params, Iterable):
+        raise TypeError(f"an optimiser takes the loss and then `model.parameters()`, not {params!r}")
     parameters: list[Any] = [params] if isinstance(params, se.SharedVariable) else list(params)
     if not parameters:
         raise ValueError("there are no parameters to optimise")

@@ -32,11 +32,12 @@ sys.path.insert(0, str(REPOSITORY))
 
 import scanengine as se  # noqa: E402
 import scanengine.tensor as T  # noqa: E402
+from benchmarks.race import Module  # noqa: E402
 from scanengine import nn  # noqa: E402
 from scanengine.gpu.backend import CudaBackend  # noqa: E402
 from scanengine.gpu.device import open_device  # noqa: E402
 from scanengine.gpu.schedules import only  # noqa: E402
-from tests.gpu.cells import CELLS, Arrays, Workload  # noqa: E402
+from tests.gpu.cells import CELLS, Workload  # noqa: E402
 
 NETWORKS = {"conv1d": "float32", "conv3d": "float16"}
 SCHEDULES = ("rows", "cooperative", "launches")
@@ -111,7 +112,7 @@ def torch_peer(case: Case) -> Contender:
     import torch
 
     workload, device = case.workload, "cuda" if torch.cuda.is_available() else "cpu"
-    xp = Arrays(torch, mean=lambda v: v.mean(-1, keepdim=True), logsumexp=lambda v: torch.logsumexp(v, 0))
+    xp = Module(torch, mean=lambda v: v.mean(-1, keepdim=True), logsumexp=lambda v: torch.logsumexp(v, 0))
     x, *parameters = (torch.tensor(array, device=device) for array in workload.arguments(case.steps))
     start = [torch.tensor(state, device=device) for state in workload.initial()]
     layer = None
@@ -145,7 +146,7 @@ def jax_peer(case: Case) -> Contender:
 
     jax.config.update("jax_default_matmul_precision", "highest" if case.dtype == "float32" else "default")
     mean, logsumexp = lambda v: v.mean(-1, keepdims=True), lambda v: jax.nn.logsumexp(v, 0)
-    workload, xp = case.workload, Arrays(jnp, sigmoid=jax.nn.sigmoid, mean=mean, logsumexp=logsumexp)
+    workload, xp = case.workload, Module(jnp, sigmoid=jax.nn.sigmoid, mean=mean, logsumexp=logsumexp)
 
     def states(parameters: Any, x: Any) -> Any:
         def body(state: Any, x_t: Any) -> Any:

@@ -60,6 +60,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 def __getattr__(name: str) -> _typing.Any:
     if name not in ("distributed", "nn"):  # which a program that does not train should not wait for
         raise AttributeError(f"module 'scanengine' has no attribute {name!r}")

@@ -19,7 +19,8 @@ from scanengine.tensor._variable import TensorVariable
 
 
 def variables_in(given: Any, what: str) -> list[TensorVariable]:
-    """One variable, or a list or tuple of them, as a list."""
+    """One variable, or a list, tuple or dict of them, as a list."""
+    given = list(given.values()) if isinstance(given, Mapping) else given
     items = list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
         if not isinstance(item, TensorVariable):
@@ -28,14 +29,12 @@ def variables_in(given: Any, what: str) -> list[TensorVariable]:
 
 
 def like(given: Any, results: list[TensorVariable]) -> Any:
-    """`results` as `given` came: one variable, a tuple or a list."""
-    return (
-        results[0]
-        if isinstance(given, TensorVariable)
-        else tuple(results)
-        if isinstance(given, tuple)
-        else results
-    )
+    """`results` as `given` came: one variable, a dict, a tuple or a list."""
+    if isinstance(given, TensorVariable):
+        return results[0]
+    if isinstance(given, Mapping):
+        return dict(zip(given, results, strict=True))
+    return tuple(results) if isinstance(given, tuple) else results
 
 
 def zero_derivative(x: Value) -> Value:
@@ -115,6 +114,10 @@ def grad(cost: TensorVariable | None, wrt: TensorVariable, **options: Any) -> Te
 def grad(
     cost: TensorVariable | None, wrt: Sequence[TensorVariable], **options: Any
 ) -> list[TensorVariable]: ...
+@overload
+def grad(
+    cost: TensorVariable | None, wrt: Mapping[Any, TensorVariable], **options: Any
+) -> dict[Any, TensorVariable]: ...
 def grad(  # type: ignore[misc]
     cost: TensorVariable | None,
     wrt: Any,
@@ -123,7 +126,7 @@ def grad(  # type: ignore[misc]
     disconnected_inputs: str = "raise",
     known_grads: Mapping[TensorVariable, TensorLike] | None = None,
 ) -> Any:
-    """The gradient of the scalar `cost` with respect to a variable, or to each of a list.
+    """The gradient of the scalar `cost` with respect to a variable, or to each of a list or a dict.
 
     Nothing flows back from `consider_constant`, nor through integers. `known_grads` gives the
     gradients of further variables, with or without a cost.

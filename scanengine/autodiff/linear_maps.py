@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scanengine.autodiff.gradients import Request, grad, like, variables_in, zero_derivative
@@ -94,6 +94,7 @@ def pushforward(y: Any, wrt: Any, tangents: Any, *, disconnected_inputs: str = "
     """
     results = [each._value for each in variables_in(y, "y")]
     request = Request(results, wrt, None, disconnected_inputs)
+    tangents = [tangents[key] for key in wrt] if isinstance(wrt, Mapping) else tangents
     directions = [tangents] if isinstance(wrt, TensorVariable) else list(tangents)
     if len(directions) != len(request.targets):
         raise ValueError(

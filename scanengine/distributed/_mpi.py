@@ -120,9 +120,7 @@ class MpiWorld(World):
     def _meet(self, intent: _Intent, own_error: BaseException | None = None) -> None:
         """Return when every rank has come with `intent`. Otherwise raise, unless this rank has an error."""
         if not self._is_open:
-            reason = (
-                "a wait for them was interrupted" if self._unfinished else "this is a fork of one"
-            )
+            reason = "a wait for them was interrupted" if self._unfinished else "this is a fork of one"
             raise RuntimeError(f"the ranks can no longer work together: {self._why_closed or reason}")
         own, all_of_them = np.array(intent, np.int64), np.empty((self.size, len(intent)), np.int64)
         self._wait(self._comm.Iallgather(own, all_of_them), own, all_of_them)

@@ -27,6 +27,11 @@ def spell_tuple(items: Iterable[object]) -> str:
     return f"({words[0]},)" if len(words) == 1 else f"({', '.join(words)})"
 
 
+def titled(kind: str, name: str | None, position: int | None = None) -> str:
+    """What a message calls a thing: by its name, or else by its position."""
+    return f"{kind} `{name}`" if name else f"a {kind}" if position is None else f"{kind} {position}"
+
+
 def counted(number: object, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if str(number) == '1' else plural or noun + 's'}"
 

@@ -133,13 +133,13 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Polynomial(tuple(kept))
 
 
-def spell(size: Size, name: Callable[[Atom], str], suffix: str = "") -> str:
+def spell(size: Size, name: Callable[[Atom], str]) -> str:
     """Write `size` as arithmetic that reads the same in Python and in C."""
     parts = []
     for monomial, coefficient in terms_of(size):
         factors = [name(atom) for atom in monomial]
         if abs(coefficient) != 1 or not factors:
-            factors.insert(0, f"{abs(coefficient)}{suffix}")
+            factors.insert(0, str(abs(coefficient)))
         parts.append(("- " if coefficient < 0 else "+ ") + "*".join(factors))
     text = " ".join(parts)
     return text[2:] if text[0] == "+" else "-" + text[2:]

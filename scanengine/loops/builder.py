@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from scanengine.autodiff.residuals import with_residuals
 from scanengine.graph.node import Node, Scope, Value, scalars_in, varies, watermark
+from scanengine.graph.printing import titled
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import maximum
 from scanengine.graph.tracing import TracedLoop, tracing
@@ -114,7 +115,7 @@ class _Trace:
         self._begun = watermark()
 
     def _state(self, index: int, given: Tapped, kind: Kind | None) -> State:
-        title = _title("state", given.variable.name or given.label, index)
+        title = titled("state", given.variable.name or given.label, index)
         return State(given, self.step, title, kind, truncated=self.spec.truncate is not None)
 
     def settle(self, outputs: Sequence[TensorVariable]) -> dict[int, Kind]:
@@ -131,7 +132,7 @@ class _Trace:
             carries += more
             self.last_carries[index] = len(carries) - 1
         for variable, new in returned.updates.items():
-            shared, title = variable._value, _title("shared variable", variable.name)
+            shared, title = variable._value, titled("shared variable", variable.name)
             value = as_state(title, new, shared, Code.UPDATE)
             carries.append(Carry(parameter(self.scope, *shared.type, name=shared.name), shared, value))
         spec = self.spec
@@ -180,10 +181,6 @@ class _Trace:
             stacks=tuple(Stack(rebuilder.value(stack.value)) for stack in loop.stacks),
             stop=loop.stop and rebuilder.value(loop.stop),
         )
-
-
-def _title(kind: str, name: str | None, index: int | None = None) -> str:
-    return f"{kind} `{name}`" if name else f"a {kind}" if index is None else f"{kind} {index}"
 
 
 def _condition(value: Value) -> Value:

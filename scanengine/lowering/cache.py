@@ -7,8 +7,10 @@ with a digest of its name and contents, so a damaged one is built again and neve
 from __future__ import annotations
 
 import contextlib
+import grp
 import hashlib
 import os
+import pwd
 import re
 import shutil
 import stat
@@ -84,8 +86,17 @@ def claim(folder: Path) -> None:
         raise NotADirectoryError("it is not a folder")
     if status.st_uid != os.geteuid():
         raise PermissionError("it belongs to another user")
-    if status.st_mode & 0o022:
+    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)):
         raise PermissionError("other users can write to it, which `chmod go-w` would stop")
+
+
+def _is_own_group(number: int) -> bool:
+    """Many systems give each user a group to themselves, and let it write to every new folder."""
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(number)
+    except KeyError:
+        return False
+    return number == user.pw_gid and {group.gr_name, *group.gr_mem} == {user.pw_name}
 
 
 def _reason(error: OSError) -> str:

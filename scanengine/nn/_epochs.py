@@ -44,7 +44,7 @@ def run_epoch(
     began = time.perf_counter()
     figures = _mean_over(training, batch_size, trainer.train, title)
     if validation:
-        held_out = _mean_over(validation, batch_size, trainer.evaluate, title and f"{title}, validating")
+        held_out = _mean_over(validation, batch_size, trainer.evaluator(), title and f"{title}, validating")
         figures |= {f"val_{name}": value for name, value in held_out.items()}
     return {**figures, "seconds": distributed.broadcast(time.perf_counter() - began)}
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, Self
 
 from numpy.lib.array_utils import normalize_axis_index
 
 import scanengine.tensor as T
+from scanengine.nn._arguments import noted
 from scanengine.nn._module import Module
 
 
@@ -49,8 +51,10 @@ class Sequential(Module):
         return self
 
     def forward(self, input: Any) -> Any:
-        for module in self:
-            input = module(input)
+        for at, module in enumerate(self):
+            advice = f"layer {at - 1} returned a tuple, and Sequential gives all of it to layer {at}"
+            with noted(advice) if at and isinstance(input, tuple) else nullcontext():
+                input = module(input)
         return input
 
     def __iter__(self) -> Iterator[Module]:

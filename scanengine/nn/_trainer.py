@@ -28,7 +28,7 @@ Optimize = Callable[[T.TensorVariable, list[se.SharedVariable]], Any]
 
 
 class Trainer:
-    """`train` and `evaluate` take a batch's arrays, and return each measure by name, over all ranks."""
+    """`train` and `evaluator()` take a batch's arrays, and return each measure by name, over all ranks."""
 
     def __init__(
         self,
@@ -38,6 +38,11 @@ class Trainer:
         optimizer: Optimize,
         device: str | None,
     ) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(f"the model must be an instance of nn.Module, not {model!r}")
+        for name, measure in measures.items():
+            if not callable(measure):
+                raise TypeError(f"the {name} must be a function such as nn.mse_loss, not {measure!r}")
         if not callable(optimizer):
             raise TypeError(f"optimizer is a function such as nn.optim.adam, not {optimizer!r}")
         self._model, self._like, self._measures = model, like, measures
@@ -54,9 +59,9 @@ class Trainer:
             updates = optimizer(loss, model.parameters())
         self.updates = updates if isinstance(updates, Mapping) else dict(updates)
         self.train = self._compile(inputs, figures, updates=self.updates, name="train")
+        self.evaluator = functools.cache(self._evaluator)
 
-    @functools.cached_property
-    def evaluate(self) -> Any:
+    def _evaluator(self) -> Any:
         inputs, figures = self._graph(is_training=False)
         if distributed.size() > 1:
             figures, _ = over_all_ranks(figures, inputs[-1], [])

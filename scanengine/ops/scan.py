@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -109,6 +110,11 @@ class Scan(Op):
     def nodes(self) -> list[Node]:
         """The nodes of one step, its parameters aside."""
         return [node for node in block(self.step_results(), self.scope) if not isinstance(node.op, Parameter)]
+
+    @cached_property
+    def reads(self) -> Counter[Value]:
+        """How many times one step reads each value, its own results included."""
+        return Counter([*(x for node in self.nodes for x in node.operands), *self.step_results()])
 
     @cached_property
     def invariants(self) -> tuple[Value, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,10 +19,9 @@ def defer_products(roots: Roots, target: Target) -> Roots:
 
 def _defer(loop: Scan, target: Target) -> Sequence[Value] | None:
     over_time = OverTime(loop)
-    reads = Counter([*(x for node in loop.nodes for x in node.operands), *loop.step_results()])
 
     def can_move(value: Value) -> bool:
-        return loop.owns(value) and reads[value] == 1 and over_time.has_rule(value.node)
+        return loop.owns(value) and loop.reads[value] == 1 and over_time.has_rule(value.node)
 
     factors: dict[Value, Value] = {}
     for stacked, _ in loop.stacks:

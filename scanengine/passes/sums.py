@@ -11,7 +11,6 @@ Besides saving work, that leaves nothing in the loop that mixes the rows of a ba
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -63,7 +62,6 @@ def sum_after_loops(roots: Roots, target: Target) -> Roots:
 class _Sums:
     def __init__(self, loop: Scan) -> None:
         self.loop = loop
-        self.reads = Counter([*(x for node in loop.nodes for x in node.operands), *loop.step_results()])
         self.wanted: list[Value] = []
         self.new_carries: list[Carry] = []
 
@@ -94,10 +92,10 @@ class _Sums:
     def _terms_of(self, carry: Carry) -> list[_Term]:
         """What is added to `carry` at each step, if that is all that is done with it."""
         terms: list[_Term] = []
-        pending = [carry.next] if carry.current.is_float and self.reads[carry.current] == 1 else []
+        pending = [carry.next] if carry.current.is_float and self.loop.reads[carry.current] == 1 else []
         while pending and len(terms) + len(pending) < _MAX_TERMS:
             value = pending.pop()
-            is_private = self.reads[value] == 1 and self.loop.owns(value)
+            is_private = self.loop.reads[value] == 1 and self.loop.owns(value)
             match value:
                 case Value(Elementwise("add"), [a, b]) if is_private and a.shape == b.shape:
                     pending += [a, b]
@@ -116,7 +114,7 @@ class _Sums:
         while _commutes_with_sums(value) and not varies(value.inputs[0].shape, self.loop.scope):
             wrappers.append(value.node)
             value = value.inputs[0]
-        summed = self._summed(value) if self.loop.owns(value) and self.reads[value] == 1 else None
+        summed = self._summed(value) if self.loop.owns(value) and self.loop.reads[value] == 1 else None
         if summed is None:
             return None
 

@@ -15,8 +15,9 @@ from scanengine._locks import new_lock
 from scanengine.autodiff.gradients import variables_in
 from scanengine.gpu.arrays import is_on_gpu
 from scanengine.graph.origin import current_origin
+from scanengine.graph.printing import titled
 from scanengine.graph.sizes import Atom
-from scanengine.loops.protocol import read_updates
+from scanengine.loops.protocol import Updates, read_updates
 from scanengine.lowering.backend import OutOfMemory
 from scanengine.ops.control import Fault
 from scanengine.runtime.devices import backend_for, to_argument
@@ -24,7 +25,7 @@ from scanengine.runtime.diagnosis import Diagnosis
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.specialise import Specialiser
 from scanengine.runtime.variant import Variant
-from scanengine.runtime.written import Written, close_over, title_of
+from scanengine.runtime.written import Written, close_over
 from scanengine.shapecheck.arguments import Declaration, match_dims
 from scanengine.shapecheck.faults import Failure
 from scanengine.shapecheck.phases import Phases
@@ -77,10 +78,10 @@ class Function:
         self._variants: list[Variant] = []
         self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
         self._arguments = [
-            Declaration(x, title_of(x, "argument", at)) for at, x in enumerate(written.arguments)
+            Declaration(x, titled("argument", x.name, at)) for at, x in enumerate(written.arguments)
         ]
         self._dtypes = [x.dtype for x in written.arguments]
-        self._shared = [Declaration(x, title_of(x, "shared variable")) for x in written.shared]
+        self._shared = [Declaration(x, titled("shared variable", x.name)) for x in written.shared]
         self._storages = _storages(written.shared)
         self._updated = _storages(written.updated)
         self._has_effects = bool(written.updated or written.exchanges)
@@ -262,6 +263,8 @@ def function(
         layout, results = list, list(outputs)
     else:
         layout, results = (None, []) if outputs is None else (..., [outputs])
+    if any(isinstance(result, Updates) for result in results):
+        raise TypeError("scan returns a pair, (outputs, updates); give function the two separately")
     pairs = list(givens.items() if isinstance(givens, Mapping) else givens or ())
     replaced = variables_in([old for old, _ in pairs], "givens")
     written = close_over(

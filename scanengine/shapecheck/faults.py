@@ -17,7 +17,7 @@ class Code(Enum):
 
     BROADCAST = "S001"  # the two sizes
     INNER_SIZES = "S002"  # the two sizes
-    RANK = "S003"  # none
+    RANK = "S003"  # the rank wanted, if just one would do
     INDEX = "S004"  # the index, the axis's size, and for an array of indices the flat position and its shape
     RESHAPE = "S005"  # the shape asked for
     JOIN = "S006"  # the two sizes

@@ -30,7 +30,6 @@ class Phases:
             if site.broken != 0 and (strict_dims or not site.obligation.only_if_strict)
         ]
         sites.sort(key=lambda site: site.serial)
-        self.all = sites
         self.on_shapes = [site for site in sites if not site.deciders]
         self.on_floats = [site for site in sites if self.from_floats.intersection(site.deciders)]
         self.on_integers = [

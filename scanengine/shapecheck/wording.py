@@ -24,6 +24,8 @@ def headline(case: Case) -> str:
             return f"shapes do not broadcast in {operation}: {every}"
         case Code.INNER_SIZES, _, _:
             return f"dimension mismatch in {operation}: {' x '.join(shapes) if len(shapes) == 2 else every}"
+        case Code.RANK, _, [wanted]:
+            return f"wrong number of axes for {operation}: {every} should have {wanted}"
         case Code.RANK, _, _:
             return f"wrong number of axes for {operation}: {every}"
         case Code.INDEX, [shape, *_], [index, *_]:

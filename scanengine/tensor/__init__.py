@@ -1,7 +1,7 @@
 """Symbolic arrays, with NumPy's names, dtypes and broadcasting."""
 
 from scanengine.tensor import linalg
-from scanengine.tensor._convert import as_tensor, constant
+from scanengine.tensor._convert import as_tensor, asarray, constant
 from scanengine.tensor._creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from scanengine.tensor._einsum import einsum
 from scanengine.tensor._elementwise import (
@@ -81,7 +81,7 @@ from scanengine.tensor._extending import pad, repeat, roll, tile
 from scanengine.tensor._indexing import inc_subtensor, set_subtensor
 from scanengine.tensor._inputs import matrix, scalar, tensor, tensor3, tensor4, tensor5, vector
 from scanengine.tensor._matrices import diag, diagonal, eye, trace, tril, triu
-from scanengine.tensor._parts import split, take, take_along_axis
+from scanengine.tensor._parts import diff, split, take, take_along_axis
 from scanengine.tensor._products import dot, matmul, outer, tensordot
 from scanengine.tensor._reductions import (
     all,
@@ -173,6 +173,7 @@ __all__ = [
     "argmin",
     "as_tensor",
     "as_tensor_variable",
+    "asarray",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -188,6 +189,7 @@ __all__ = [
     "cumsum",
     "diag",
     "diagonal",
+    "diff",
     "divide",
     "dmatrix",
     "dot",

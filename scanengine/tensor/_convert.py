@@ -105,6 +105,11 @@ def as_tensor(x: TensorLike, name: str | None = None, dtype: Any = None) -> Tens
     return TensorVariable(converted(result, to_dtype(dtype)))
 
 
+def asarray(x: TensorLike, dtype: Any = None) -> TensorVariable:
+    """`as_tensor`, with NumPy's arguments."""
+    return as_tensor(x, dtype=dtype)
+
+
 def operand(x: TensorLike) -> TensorVariable:
     """`x` as the operand of arithmetic, where a list of floats is float64, as it is to NumPy."""
     if type(x) in (bool, int, float):

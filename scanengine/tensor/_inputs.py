@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from scanengine.graph.sizes import Shape, Size, dim
 from scanengine.ops.leaves import new_input
 from scanengine.tensor._convert import to_dtype
@@ -37,6 +39,8 @@ def tensor(name: str | None = None, *, shape: DeclaredShape, dtype: Any = None) 
     >>> T.tensor("x", shape=("T", None, 64))
     <x: float32, shape ('T', None, 64)>
     """
+    if isinstance(name, np.ndarray | list):
+        raise TypeError("T.tensor declares an input, and takes its name; for values use T.as_tensor")
     return TensorVariable(new_input(to_dtype(dtype), declared(shape), None if name is None else str(name)))
 
 

@@ -12,7 +12,7 @@ from scanengine.graph.sizes import Size, floor_divide
 from scanengine.ops.slices import Span, along, take_slice
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor._convert import TensorLike, as_tensor, is_sequence, to_axis
+from scanengine.tensor._convert import TensorLike, as_tensor, is_sequence, operand, to_axis
 from scanengine.tensor._creation import arange
 from scanengine.tensor._shapes import expand_dims, flatten
 from scanengine.tensor._variable import TensorVariable
@@ -44,6 +44,22 @@ def split(x: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor
     value = checks.attach(value)
     windows = (along(value.shape, axis, Span(at * length, length)) for at in range(count))
     return [TensorVariable(take_slice(value, window)) for window in windows]
+
+
+def diff(x: TensorLike, n: int = 1, axis: int = -1) -> TensorVariable:
+    """Each element along `axis` less the one before it, taken `n` times over.
+
+    >>> T.diff([1, 4, 9, 16], 2).eval().tolist()
+    [2, 2]
+    """
+    result = operand(x)
+    axis = to_axis(Checks("diff", result._value), axis, result.ndim)
+    if operator.index(n) < 0:
+        raise ValueError(f"the order of diff cannot be negative, but is {n}")
+    for _ in range(n):
+        later, earlier = _at(result, axis, slice(1, None)), _at(result, axis, slice(None, -1))
+        result = later ^ earlier if result.dtype == "bool" else later - earlier
+    return result
 
 
 def _as_indices(name: str, indices: TensorLike) -> TensorVariable:

@@ -39,7 +39,7 @@ def specify_shape(x: TensorLike, shape: Any) -> TensorVariable:
     checks, value = begin("specify_shape", x)
     entries = shape if is_sequence(shape) else [shape]
     if len(entries) != value.ndim:
-        checks.refuse(Code.RANK)
+        checks.refuse(Code.RANK, (len(entries),))
     sizes = []
     for axis, (found, entry) in enumerate(zip(value.shape, entries, strict=True)):
         demanded = found if entry is None else to_size(checks, entry)

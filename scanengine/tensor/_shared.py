@@ -12,6 +12,7 @@ import numpy as np
 from scanengine._config import config
 from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import current_origin
+from scanengine.graph.printing import titled
 from scanengine.ops.leaves import Input, new_input
 from scanengine.shapecheck.arguments import Declaration, bind_dims, to_array
 from scanengine.tensor._convert import to_dtype
@@ -89,9 +90,7 @@ class SharedVariable(TensorVariable):
 
     def set_value(self, value: Any, borrow: bool = False) -> None:
         """Replace the value with one of the declared shape and a dtype that casts safely."""
-        declaration = Declaration(
-            self._value, f"shared variable `{self.name}`" if self.name else "a shared variable"
-        )
+        declaration = Declaration(self._value, titled("shared variable", self.name))
         array = to_array(value, declaration, allow_downcast=False)
         bind_dims([declaration], [array.shape], origin=current_origin())
         self._storage.array = _owned(array, value, borrow)

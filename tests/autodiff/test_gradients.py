@@ -118,3 +118,11 @@ def test_a_deep_graph_needs_no_recursion():
 def test_misuse(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse(T.vector("x"))
+
+
+def test_a_dict_of_variables_gets_a_dict_of_derivatives():
+    def derivatives(p):
+        cost = p["a"] * p["b"] ** 2
+        return se.grad(cost, p), se.hessian(cost, p), se.pushforward(cost, p, {"b": 1, "a": 0})
+
+    assert se.jit(derivatives)({"a": 2.0, "b": 3.0}) == ({"a": 9, "b": 12}, {"a": 0, "b": 4}, 12)

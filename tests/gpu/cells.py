@@ -1,4 +1,4 @@
-"""Five recurrences as a user writes them, for any array module. `benchmarks/gpu.py` times the same ones."""
+"""The five recurrences of the race, at any sizes and dtype. `benchmarks/gpu.py` times them too."""
 
 from typing import NamedTuple
 
@@ -6,22 +6,12 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
+from benchmarks.race import Module, recurrence
 
 CELLS = ("lstm", "gru", "lnlstm", "garch", "hmm")
 
 
-class Arrays:
-    """An array module, with `mean` over the last axis (kept) and `logsumexp` over the first."""
-
-    def __init__(self, module, **functions):
-        self._module = module
-        vars(self).update(functions)
-
-    def __getattr__(self, name):
-        return getattr(self._module, name)
-
-
-SYMBOLIC = Arrays(
+SYMBOLIC = Module(
     T, mean=lambda v: v.mean(axis=-1, keepdims=True), logsumexp=lambda v: T.logsumexp(v, axis=0)
 )
 
@@ -55,31 +45,7 @@ class Workload(NamedTuple):
 
     def step(self, xp):
         """``(x, *state, *parameters) -> state``"""
-
-        def norm(v):
-            v = v - xp.mean(v)
-            return v / xp.sqrt(xp.mean(v * v) + 1e-3) / 4  # a small gain keeps the gradient tame
-
-        def gates(z, count):
-            return [z[:, at * self.hidden : (at + 1) * self.hidden] for at in range(count)]
-
-        def lstm(x, h, c, w, u, b, norm=lambda v: v):
-            i, f, g, o = gates(norm(x @ w) + norm(h @ u) + b, 4)
-            c = xp.sigmoid(f) * c + xp.sigmoid(i) * xp.tanh(g)
-            return [xp.sigmoid(o) * xp.tanh(norm(c)), c]
-
-        def gru(x, h, w, u, b):
-            (xr, xz, xn), (hr, hz, hn) = gates(x @ w + b, 3), gates(h @ u, 3)
-            z = xp.sigmoid(xz + hz)
-            return [(1 - z) * xp.tanh(xn + xp.sigmoid(xr + hr) * hn) + z * h]
-
-        return {
-            "lstm": lstm,
-            "lnlstm": lambda *operands: lstm(*operands, norm=norm),
-            "gru": gru,
-            "garch": lambda r, variance, p: [p[0] + p[1] * r * r + p[2] * variance],
-            "hmm": lambda emission, alpha, moves: [xp.logsumexp(alpha[:, None] + moves) + emission],
-        }[self.cell]
+        return recurrence(self.cell, xp, self.hidden)
 
     def cost(self, xp, x, states):
         if self.cell == "garch":

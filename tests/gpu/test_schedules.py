@@ -244,6 +244,22 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.usefixtures("stand_in")
+@pytest.mark.parametrize("steps", [40, 128], ids=["one by one", "graphs"])
+def test_the_host_waits_only_when_it_has_queued_much_work(monkeypatch, steps):
+    def waits():
+        h, count = T.tensor(shape=(4096,)), ctypes.CDLL("libcuda.so.1").cudasimWaitCount
+        f = se.function([h], se.recur(lambda h, _: (-h, None), h, length=steps)[0], device="cuda")
+        before = count()
+        with only("launches"):
+            f(np.ones(4096, "float32"))
+        return count() - before
+
+    assert waits() == 1
+    monkeypatch.setattr("scanengine.gpu.assemble._WORK_PER_MICROSECOND", 1)  # a step then takes 12 ms
+    assert steps // 16 <= waits() <= steps // 4
+
+
+@pytest.mark.usefixtures("stand_in")
 @pytest.mark.parametrize(("weakened", "memory"), [("team.wait();", "global"), ("__syncthreads();", "shared")])
 def test_a_missing_barrier_would_be_noticed(weakened, memory, run_python):
     source = f"""

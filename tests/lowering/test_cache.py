@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -207,7 +209,7 @@ def make_read_only(folder, monkeypatch):
 
 UNUSABLE = {
     "not a folder": lambda folder, _: folder.touch(),
-    "other users can write": lambda folder, _: fetch(folder).parent.chmod(0o775),
+    "other users can write": lambda folder, _: fetch(folder).parent.chmod(0o757),
     "belongs to another user": give_away,
     "Read-only": make_read_only,
 }
@@ -258,3 +260,15 @@ def test_processes_can_fill_one_cache_at_once(folder):
     ]
     assert [child.communicate(timeout=120)[0] for child in children] == [b"1.0\n"] * 4
     assert [path.suffix for path in folder.iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "is_own"), [("me", [], True), ("me", ["me", "you"], False), ("staff", [], False)]
+)
+def test_a_group_may_write_only_if_it_is_the_user_alone(tmp_path, monkeypatch, name, members, is_own):
+    tmp_path.chmod(0o775)
+    user = SimpleNamespace(pw_name="me", pw_gid=tmp_path.stat().st_gid)
+    monkeypatch.setattr(cache.pwd, "getpwuid", lambda _: user)
+    monkeypatch.setattr(cache.grp, "getgrgid", lambda _: SimpleNamespace(gr_name=name, gr_mem=members))
+    with contextlib.nullcontext() if is_own else pytest.raises(PermissionError):
+        cache.claim(tmp_path)

@@ -194,7 +194,7 @@ def test_a_history_plots_a_panel_for_each_measure(tmp_path):
 
 def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"scanengine\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         nn.History().plot()
 
 

@@ -309,3 +309,11 @@ def test_shapes_that_do_not_fit_are_refused(misfit, declared):
 def test_misuse(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse(T.matrix("x"))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32"])
+def test_differences_are_numpys(dtype):
+    def differences(m, x):
+        return [m.diff(x), m.diff(x, 0), m.diff(x, 2, 0), m.diff(x, 5), m.diff(m.asarray(x, "float64"))]
+
+    assert_like_numpy(differences, np.random.default_rng(0).integers(3, size=(3, 4)).astype(dtype))

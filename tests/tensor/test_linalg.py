@@ -102,3 +102,22 @@ def test_only_shapes_need_checking():
 def test_shapes_that_do_not_fit_are_refused(shapes):
     with pytest.raises(se.ShapeError):
         run(T.linalg.solve, *draw(0, *shapes))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_norms_are_numpys(dtype):
+    def norms(m, x):
+        of_vectors = [m.linalg.norm(x, order, 1) for order in (None, 0, 1, 2, 3, -1, np.inf, -np.inf)]
+        orders = (None, "fro", 1, -1, np.inf, -np.inf)
+        of_matrices = [m.linalg.norm(x, order, (2, 0), keepdims=True) for order in orders]
+        return [*of_vectors, *of_matrices, m.linalg.norm(x), m.linalg.norm(x[0], 1), m.linalg.norm(x[:0])]
+
+    assert_like_numpy(norms, (draw(0, (2, 3, 4))[0] * 5).astype(dtype))
+
+
+def test_a_norm_has_a_gradient_at_zero_too_and_refuses_what_it_cannot_do():
+    check_gradient(lambda x: [T.linalg.norm(x, order, 0) for order in (1, 2, 3)], *draw(0, (3, 2)))
+    x = T.matrix("x")
+    assert se.grad(T.linalg.norm(x), x).eval({x: [[0, 0]]}).tolist() == [[0, 0]]
+    with pytest.raises(ValueError, match="no norm of order 2 for a matrix"):
+        T.linalg.norm(x, 2)

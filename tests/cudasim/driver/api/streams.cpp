@@ -44,6 +44,7 @@ CUresult wait_for_stream(CUstream stream) {
   return entry_point(Needs::Context, [&] {
     if (Capture* capture = capture_of(stream))
       spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "waiting");
+    driver().waits++;
     wait_for_device();
   });
 }
@@ -185,4 +186,10 @@ CUresult cuGraphDestroy(CUgraph graph) {
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
   return entry_point(Needs::Initialization, [&] { driver().executables.remove(executable); });
+}
+
+// Not part of CUDA: lets a test count the times that the host has waited for a stream.
+extern "C" u64 cudasimWaitCount() {
+  std::lock_guard lock(driver().mutex);
+  return driver().waits;
 }

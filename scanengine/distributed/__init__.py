@@ -4,6 +4,7 @@ Each process of an ``mpirun`` is a *rank*. Every rank must make the calls that i
 in the same order. A process that runs alone is rank 0 of 1, and needs no MPI.
 """
 
+from scanengine.distributed._joined import joined
 from scanengine.distributed._means import weight_of
 from scanengine.distributed._ranks import broadcast, gather, init, local_rank, rank, shard, size, together
 from scanengine.distributed._sums import all_sum, average
@@ -14,6 +15,7 @@ __all__ = [
     "broadcast",
     "gather",
     "init",
+    "joined",
     "local_rank",
     "rank",
     "shard",

@@ -88,7 +88,7 @@ class MpiWorld(World):
                 self._comm.Allreduce(MPI.IN_PLACE, array[first : first + _MAX_COUNT])
 
     def gather(self, item: Any) -> list[Any]:
-        with self.together():
+        with self._lock, self.together():
             pickled = pickle.dumps(item)
             self._meet(_Intent(_Act.GATHER))
             return [pickle.loads(each) for each in self._comm.allgather(pickled)]
@@ -102,13 +102,14 @@ class MpiWorld(World):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except BaseException as error:
+        try:
+            yield
+        except BaseException as error:
+            with self._lock:
                 if error is not self._known_error and self._is_open:
                     self._meet(_Intent(_Act.FAIL), error)
-                raise
+            raise
+        with self._lock:
             self._meet(_Intent(_Act.FINISH))
 
     # Meetings.
@@ -162,10 +163,13 @@ class MpiWorld(World):
         previous_hook = sys.excepthook
 
         def report_and_leave(*exception: Any) -> None:
-            with redirect_stderr(io.StringIO()) as report:  # in one piece, or the ranks' lines would mix
-                previous_hook(*exception)
-            print(report.getvalue(), end="", file=sys.stderr, flush=True)
-            self._leave(exception[1])
+            report = io.StringIO()  # in one piece, or the ranks' lines would mix
+            try:
+                with redirect_stderr(report):
+                    previous_hook(*exception)
+            finally:  # a program's own hook may exit
+                print(report.getvalue(), end="", file=sys.stderr, flush=True)
+                self._leave(exception[1])
 
         sys.excepthook = report_and_leave
         atexit.register(self._leave)

@@ -71,8 +71,8 @@ class Data:
         lengths = None if self._lengths is None else self._lengths[samples]
         if lengths is None or not self._is_per_step:
             return Batch(inputs, lengths, _at_axis(self._targets[samples], self._y_axis), [], len(samples))
-        places = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
-        target = np.concatenate([self._targets[at] for at in samples])
+        places = np.nonzero(np.arange(lengths.max(initial=0)) < lengths[:, None])
+        target = np.concatenate([self._targets[at] for at in samples] or [self._targets[0][:0]])
         return Batch(inputs, lengths, target, list(places[::-1] if self._axis else places), len(target))
 
 
@@ -112,7 +112,9 @@ def _at_axis(x: Array, axis: int) -> Array:
 def _taken(x: Array | list[Array], samples: Array) -> Array:
     if not isinstance(x, list):
         return x[samples]
-    padded = np.zeros((len(samples), max(len(x[at]) for at in samples), *x[0].shape[1:]), x[0].dtype)
+    padded = np.zeros(
+        (len(samples), max((len(x[at]) for at in samples), default=1), *x[0].shape[1:]), x[0].dtype
+    )
     for row, at in zip(padded, samples, strict=True):
         if x[at].shape[1:] != x[0].shape[1:] or not np.can_cast(x[at].dtype, x[0].dtype, "same_kind"):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ def split(data: Portion, share: float, given: Any, batch_axis: Any, seed: int) -
         if not isinstance(given, tuple | list) or len(given) not in (2, 3):
             raise TypeError("validation_data is (x, y) or (x, y, lengths)")
         other = Portion(Data(given[0], given[1], given[2] if len(given) == 3 else None, batch_axis))
-        if len(other.example.arrays()) != len(data.example.arrays()):
+        if len(other.first(1).arrays()) != len(data.first(1).arrays()):
             raise ValueError("validation_data must have the form of the training data, lengths included")
         return everything, Part(other, np.arange(len(other)))
     if not share:
@@ -42,21 +43,24 @@ def run_epoch(
     trainer: Trainer, training: Part, validation: Part | None, batch_size: int, title: str | None
 ) -> dict[str, float]:
     began = time.perf_counter()
-    figures = _mean_over(training, batch_size, trainer.train, title)
+    mean_over = functools.partial(_mean_over, batch_size, trainer.counts_every_sample)
+    figures = mean_over(training, trainer.train, title)
     if validation:
-        held_out = _mean_over(validation, batch_size, trainer.evaluator(), title and f"{title}, validating")
+        held_out = mean_over(validation, trainer.evaluator(), title and f"{title}, validating")
         figures |= {f"val_{name}": value for name, value in held_out.items()}
     return {**figures, "seconds": distributed.broadcast(time.perf_counter() - began)}
 
 
-def _mean_over(part: Part, batch_size: int, step: Any, title: str | None) -> dict[str, float]:
+def _mean_over(
+    batch_size: int, may_be_empty: bool, part: Part, step: Any, title: str | None
+) -> dict[str, float]:
     """Call `step` on each batch, and average its figures. Without a `title` there is no progress bar."""
     totals: dict[str, float] = {}
     seen, starts = 0, range(0, len(part.samples), batch_size)
     doing = f"{title}, compiling for {step.device}" if not step.stats.compiles else title
     with tqdm(total=len(starts), desc=doing, unit="batch", leave=False, disable=not title) as bar:
         for start in starts:
-            batch = part.data.batch(part.samples[start : start + batch_size])
+            batch = part.data.batch(part.samples[start : start + batch_size], may_be_empty)
             if weight := int(distributed.all_sum(batch.weight)):
                 seen += weight
                 for name, value in step(*batch.arrays()).items():

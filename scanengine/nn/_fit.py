@@ -109,7 +109,7 @@ def fit(
             saved.run if saved else {"seed": distributed.broadcast(new_seed()), "history": {}, **settings}
         )
         training, validation = split(data, validation_split, validation_data, batch_axis, run["seed"])
-        trainer = Trainer(model, data.example, measures, optimizer, device)
+        trainer = Trainer(model, data, measures, optimizer, device)
         history = run["history"] = History(run["history"])
         if saved:
             restore(saved, model, trainer.updates, strict=True)

@@ -20,7 +20,6 @@ class Portion:
     """
 
     def __init__(self, data: Data) -> None:
-        self.example = data.batch(np.arange(1))
         self._data = data
         held = distributed.gather((len(data), _digest(data) if distributed.size() > 1 else 0))
         self._is_whole = len(set(held)) == 1
@@ -29,14 +28,20 @@ class Portion:
     def __len__(self) -> int:
         return sum(self._counts)
 
-    def batch(self, samples: Array) -> Batch:
-        """A rank with nothing to add must still take the step, so it gets a sample that has no weight."""
+    def first(self, copies: int) -> Batch:
+        """This rank's first sample, so many times."""
+        return self._data.batch(np.zeros(copies, "int64"))
+
+    def batch(self, samples: Array, may_be_empty: bool) -> Batch:
+        """A rank with nothing to add must still take the step. Not every model takes an empty batch,
+        so where it can, the rank gets a sample that has no weight.
+        """
         if self._is_whole:
             own = distributed.shard(samples)
         else:
             own = samples - sum(self._counts[: distributed.rank()])
             own = own[(own >= 0) & (own < len(self._data))]
-        return self._data.batch(own) if len(own) else self.example._replace(weight=0)
+        return self._data.batch(own) if len(own) or may_be_empty else self.first(1)._replace(weight=0)
 
 
 def _digest(data: Data) -> int:

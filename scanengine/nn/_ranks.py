@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 import scanengine as se
 import scanengine.tensor as T
 from scanengine import distributed
-from scanengine.nn._arguments import widened
+from scanengine.nn._data import Batch
 
 _is_averaged = ContextVar("is_averaged", default=False)
 
@@ -51,41 +52,42 @@ def start_alike(variables: Iterable[se.SharedVariable]) -> None:
 
 
 def averaged_gradients(
-    gradients: list[T.TensorVariable], loss: T.TensorVariable | None, weight: Any
+    gradients: Mapping[se.SharedVariable, T.TensorVariable], loss: T.TensorVariable | None, weight: Any
 ) -> list[T.TensorVariable]:
-    if weight is None and (loss is None or (weight := distributed.weight_of(loss)) is None):
+    if weight is None and (loss is None or (weight := distributed.weight_of(loss, gradients)) is None):
         warnings.warn(
-            "the loss is not written as a mean, so every rank counts alike, however many samples it has; "
+            "the loss is not written as one mean, so every rank counts alike, however many samples it has; "
             "give the optimiser that number as rank_weight, or rank_weight=1 if they should",
             RuntimeWarning,
             stacklevel=4,
         )
         weight = 1
-    averages: list[T.TensorVariable] = distributed.average(gradients, weight)
+    averages: list[T.TensorVariable] = distributed.average(list(gradients.values()), weight)
     return averages
 
 
-def over_all_ranks(
-    figures: Mapping[str, T.TensorVariable], count: T.TensorVariable, parameters: Sequence[se.SharedVariable]
-) -> tuple[dict[str, T.TensorVariable], T.TensorVariable]:
-    """`figures` for the joined batch, of which this rank has `count` samples or steps; and a new loss.
+def weights_of(
+    figures: Mapping[str, T.TensorVariable], inputs: Sequence[T.TensorVariable], once: Batch, twice: Batch
+) -> dict[str, Any]:
+    """How much this rank counts in each figure of `fit`. The last of `inputs` is the batch's own weight.
 
-    That has the value and the gradient of the joined batch, so any optimiser that calls `grad` keeps
-    the ranks alike. Figures and gradients travel together.
+    The graph does not say which axis holds the samples, so a divisor is tried on one sample and on two.
     """
-    weights = {
-        name: count if (found := distributed.weight_of(figure)) is None else T.where(count > 0, found, 0)
-        for name, figure in figures.items()
-    }
-    gradients = se.grad(figures["loss"], parameters, disconnected_inputs="warn") if parameters else []
-    means = distributed.average(
-        [*figures.values(), *gradients], [*weights.values(), *[weights["loss"]] * len(gradients)]
+    weights = {name: distributed.weight_of(figure) for name, figure in figures.items()}
+    divisors = {name: x for name, x in weights.items() if isinstance(x, T.TensorVariable)}
+    divisors_of = se.function(
+        inputs, divisors, device="reference", no_default_updates=True, on_unused_input="ignore"
     )
-    means = [se.disconnected_grad(each) for each in means]
-    joined = dict(zip(figures, means, strict=False))
-    # Each term is 0, and has the slope that is wanted.
-    terms = [
-        (widened(slope) * (widened(x) - se.disconnected_grad(widened(x)))).sum()
-        for x, slope in zip(parameters, means[len(figures) :], strict=True)
-    ]
-    return joined, sum(terms, joined["loss"])
+    single, double = (divisors_of(*batch.arrays()) for batch in (once, twice))
+    for name, divisor in divisors.items():
+        is_mean = math.isclose(double[name], 2 * single[name], rel_tol=0.01)
+        weights[name] = T.where(inputs[-1] > 0, divisor, 0) if is_mean else None
+    for name in [name for name, weight in weights.items() if weight is None]:
+        warnings.warn(
+            f"the {name} is not written as one mean over the samples, so it is not what one process would "
+            "get: each rank's counts by its samples. Write it with se.distributed.all_sum or average",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+        weights[name] = inputs[-1]
+    return weights

@@ -14,17 +14,19 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine import distributed
 from scanengine.nn._arguments import count, non_negative, noted
-from scanengine.nn._data import Batch
 from scanengine.nn._files import Arrays
 from scanengine.nn._history import History
 from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
+from scanengine.nn._portion import Portion
 from scanengine.nn._random import streams_of
-from scanengine.nn._ranks import already_averaged, over_all_ranks, start_alike
+from scanengine.nn._ranks import already_averaged, start_alike, weights_of
+from scanengine.nn.optim._base import state_of
 
 Measure = Callable[[Any, T.TensorVariable], T.TensorVariable]
 """From the model's output and the target to a mean over the batch."""
 Optimize = Callable[[T.TensorVariable, list[se.SharedVariable]], Any]
+Figures = dict[str, T.TensorVariable]
 
 
 class Trainer:
@@ -33,7 +35,7 @@ class Trainer:
     def __init__(
         self,
         model: Module,
-        like: Batch,
+        data: Portion,
         measures: Mapping[str, Measure],
         optimizer: Optimize,
         device: str | None,
@@ -45,34 +47,46 @@ class Trainer:
                 raise TypeError(f"the {name} must be a function such as nn.mse_loss, not {measure!r}")
         if not callable(optimizer):
             raise TypeError(f"optimizer is a function such as nn.optim.adam, not {optimizer!r}")
-        self._model, self._like, self._measures = model, like, measures
+        self._model, self._data, self._measures = model, data, measures
         # Streams of its own, so that the draws do not depend on how the model was used before.
         self._streams = {stream: se.RandomStream(0) for stream in streams_of(model)}
         device = device or model._any_device()
         self._compile = functools.partial(se.function, device=device, on_unused_input="ignore")
         inputs, figures = self._graph(is_training=True)
-        loss = figures["loss"]
+        self.counts_every_sample = False
+        """Whether a figure sums over the ranks by itself, so that no sample can be given the weight 0."""
         if distributed.size() > 1:
             start_alike(dict.fromkeys(model._variables().values()))
-            figures, loss = over_all_ranks(figures, inputs[-1], model.parameters())
+            figures = self._over_all_ranks(figures, inputs, model.parameters())
         with already_averaged():
-            updates = optimizer(loss, model.parameters())
+            updates = optimizer(figures["loss"], model.parameters())
         self.updates = updates if isinstance(updates, Mapping) else dict(updates)
+        if distributed.size() > 1:
+            start_alike(state_of(self.updates, model._variables().values()).values())
         self.train = self._compile(inputs, figures, updates=self.updates, name="train")
         self.evaluator = functools.cache(self._evaluator)
 
     def _evaluator(self) -> Any:
         inputs, figures = self._graph(is_training=False)
         if distributed.size() > 1:
-            figures, _ = over_all_ranks(figures, inputs[-1], [])
+            figures = self._over_all_ranks(figures, inputs, [])
         return self._compile(inputs, figures, name="evaluate")
+
+    def _over_all_ranks(
+        self, figures: Figures, inputs: list[T.TensorVariable], parameters: list[se.SharedVariable]
+    ) -> Figures:
+        weights = weights_of(figures, inputs, self._data.first(1), self._data.first(2))
+        self.counts_every_sample |= any(isinstance(weight, int) for weight in weights.values())
+        loss = distributed.joined(figures.pop("loss"), parameters, weights.pop("loss"))
+        metrics = distributed.average(list(figures.values()), list(weights.values())) if figures else []
+        return {"loss": loss, **dict(zip(figures, metrics, strict=True))}
 
     def seed(self, random: np.random.Generator) -> None:
         for stream in self._streams.values():
             stream.seed(int(random.integers(2**63)) + distributed.rank())
 
-    def _graph(self, *, is_training: bool) -> tuple[list[T.TensorVariable], dict[str, T.TensorVariable]]:
-        like = self._like
+    def _graph(self, *, is_training: bool) -> tuple[list[T.TensorVariable], Figures]:
+        like = self._data.first(1)
         x = [_input("x", each) for each in like.inputs]
         lengths = {} if like.lengths is None else {"lengths": _input("lengths", like.lengths)}
         y, places = _input("y", like.target), [_input("real steps", each) for each in like.places]

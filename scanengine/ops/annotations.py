@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size
-from scanengine.ops.elementwise import elementwise
+from scanengine.ops.elementwise import cast, elementwise, multiply
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,29 @@ class ClipGradient(Annotation):
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
         return [elementwise("minimum", elementwise("maximum", cotangent, self.low), self.high)]
+
+
+@dataclass(frozen=True)
+class GivenGradient(Annotation):
+    """Marks a scalar. The further inputs are some values, and then its gradient for each of them."""
+
+    is_note = False
+
+    def differentiable_inputs(self, node: Node) -> Sequence[Value]:
+        return node.inputs[1 : 1 + len(node.inputs) // 2]
+
+    def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
+        slopes = result.inputs[1 + len(result.inputs) // 2 :]
+        return [None, *(multiply(cast(cotangent, x.dtype), x) for x in slopes), *[None] * len(slopes)]
+
+
+@dataclass(frozen=True)
+class RefuseGradient(Annotation):
+    reason: str
+    is_note = False
+
+    def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
+        raise ValueError(self.reason)
 
 
 def alias(x: Value) -> Value:

@@ -12,11 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scanengine import _world
-from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
-from scanengine.graph.rebuild import rebuild
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply, scalars_in
+from scanengine.graph.origin import inherit
+from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Shape
-from scanengine.graph.walk import ancestors, block
+from scanengine.graph.walk import ancestors, block, reachable
+from scanengine.ops.annotations import Require
 from scanengine.ops.control import conditions
+from scanengine.ops.dataflow import needs
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,13 @@ def all_sum(x: Value) -> Value:
 
 
 def exchanges_in(roots: Sequence[Value]) -> list[Node]:
-    return [node for node in ancestors(roots, bodies=True) if isinstance(node.op, AllSum)]
+    """Those that `roots` or their checks need, and not those that they only mention."""
+    nodes = ancestors(roots, bodies=True)
+    if not (exchanges := [node for node in nodes if isinstance(node.op, AllSum)]):
+        return []
+    checked = scalars_in(size for node in nodes if isinstance(node.op, Require) for size in node.sizes)
+    needed = reachable([*roots, *checked], needs(roots))
+    return [node for node in exchanges if node.outputs[0] in needed]
 
 
 def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]:
@@ -58,12 +67,10 @@ def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]
                 f"the sum over ranks at {node.origin.where()} must run once in every call, but it lies in "
                 + (place if node.scopes else f"{place}; choose with T.where")
             )
-    chain: list[Value] = []
-
-    def link(node: Node) -> Value | None:
-        if not isinstance(node.op, AllSum):
-            return None
-        chain.append(apply(node.op, [node.inputs[0], *chain[-1:]]))
-        return chain[-1]
-
-    return rebuild(roots, link), (chain[-1],)
+    rebuilder, chain = Rebuilder(), list[Value]()
+    for node in exchanges:
+        [x] = rebuilder.run(node.inputs[:1])
+        with inherit(node.origin):
+            chain.append(apply(node.op, [x, *chain[-1:]]))
+        rebuilder.bind(node.outputs[0], chain[-1])
+    return rebuilder.run(roots), (chain[-1],)

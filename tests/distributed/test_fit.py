@@ -1,6 +1,7 @@
 """`fit` on several ranks does what it does in one process."""
 
 import functools
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +108,43 @@ def draw_dropout_masks():
 
 def test_each_rank_draws_its_own_dropout(on_ranks):
     assert on_ranks(2, draw_dropout_masks) == [{0, 1, 2}] * 2  # equal masks would give no 1
+
+
+def fit_line(loss, learns_scale=False, **options):
+    """The last batch has one sample, so one rank has none."""
+    x = np.random.default_rng(0).normal(size=(11, 2))
+    nn.manual_seed(0)
+    model, scale = nn.Linear(2, 1).double(), se.shared(np.float64(1 + learns_scale * distributed.rank()))
+    history = nn.fit(
+        model,
+        x,
+        x[:, :1],
+        loss=lambda output, y: loss((scale * output - y) ** 2),
+        optimizer=lambda loss, params: by_hand(0.1 * loss, params + [scale] * learns_scale),
+        **{"epochs": 2, "batch_size": 5, "verbose": False} | options,
+    )
+    return model.state_dict() | {"scale": scale.get_value(), "loss": history["loss"]}
+
+
+def fit_unusual_losses():
+    exact = [
+        fit_line(lambda errors: errors.mean(), learns_scale=True),
+        fit_line(lambda errors: distributed.all_sum(errors.sum())),
+        fit_line(lambda errors: distributed.average(errors.mean(), errors.shape[0]) ** 0.5),
+    ]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit_line(lambda errors: errors.mean(1).sum(), metrics={"worst": lambda output, y: output.max()})
+    return exact, [(each.filename, str(each.message).split()[1]) for each in caught]
+
+
+def test_a_loss_that_is_no_mean_over_the_samples_is_exact_if_it_sums_over_ranks_and_else_warns(on_ranks):
+    alone, unwarned = fit_unusual_losses()
+    assert not unwarned
+    for exact, warned in on_ranks(2, fit_unusual_losses, PYTHONWARNINGS="error"):
+        for found, wanted in zip(exact, alone, strict=True):
+            assert_same(found, wanted)
+        assert warned == [(__file__, "loss"), (__file__, "worst")]
 
 
 def fit_with_faults():

@@ -115,13 +115,15 @@ def test_a_sum_that_some_ranks_might_skip_is_refused():
         se.function([x], se.ifelse(x[0] > 0, distributed.all_sum(x), x))
 
 
-def test_a_mean_inside_the_model_or_of_the_weights_is_not_taken_for_the_losss():
-    x, w = T.tensor("x", shape=("T", "B", 3)), se.shared(np.ones(3, "float32"))
-    pooled = T.tanh(x.mean(0) @ w)
-    weight = distributed.weight_of((w * w).mean() + pooled.mean())
-    assert weight.eval({x: np.ones((5, 7, 3), "float32")}) == 7
-    assert distributed.weight_of(pooled.sum()) is None
-    assert distributed.weight_of(se.map(lambda row: row.sum() / (row > 0).sum(), [x])[0].mean()) is None
+def test_a_joined_loss_sends_only_the_gradients_that_are_used_and_has_no_second_derivative():
+    x, w, scale = T.vector("x"), se.shared(np.ones(2, "float32")), se.shared(np.float32(3))
+    loss = distributed.joined((scale * x * w * w).mean(), [w], x.shape[0])
+    for wrt, messages, wanted in [([w], 1, [[3, 6]]), ([w, scale], 2, [[3, 6], 1.5])]:
+        f = se.function([x], se.grad(loss, wrt), device="cpu")
+        assert [each.tolist() for each in f([1, 2])] == wanted
+        assert f.explain([1, 2]).count("sum over ranks") == messages
+    with pytest.raises(ValueError, match="cannot be differentiated again"):
+        se.grad(se.grad(loss, w).sum(), w)
 
 
 def test_each_program_of_the_manual_runs_alone_and_on_three_ranks(mpirun, tmp_path):

@@ -36,7 +36,7 @@ def sample():
 
     h, _ = se.scan(step, x[at:], {"initial": x[:2], "taps": [-2, -1]}, name="mix")
     cost = se.ifelse(at < 2, T.logsumexp(T.concatenate([h[1:], x]).cumsum(0)), h[at, ::2].sum())
-    outputs = {"cost": se.distributed.all_sum(cost), "noise": stream.uniform(size=2)}
+    outputs = {"cost": se.distributed.joined(cost, [w]), "noise": stream.uniform(size=2)}
     return se.function([x, at], outputs, updates={w: w - se.grad(cost, w)}), w, stream
 
 

@@ -110,7 +110,7 @@ def build_optimizer(
     gradients = _gradients(loss, parameters, grads)
     if is_sharing():
         start_alike(parameters)
-        gradients = averaged_gradients(gradients, loss, rank_weight)
+        gradients = averaged_gradients(dict(zip(parameters, gradients, strict=True)), loss, rank_weight)
     if clip_norm is not None:
         gradients = _clipped(gradients, non_negative("clip_norm", clip_norm))
     optimizer = Optimizer()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from scanengine.cpu import blas
 from scanengine.cpu.functions import Module
-from scanengine.cpu.sharing import share_of, shared_work
+from scanengine.cpu.sharing import bands_of, has_long_rows, share_of, shared_work
 from scanengine.graph.sizes import Size, at_most, total
 from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.kernel import Kernel
@@ -56,8 +56,8 @@ class CpuAssembler(Assembler):
         return "it is being profiled" if self.profile else None
 
     def divides_rows(self, loop: Loop) -> bool:
-        """Not if each thread would read all of large weights for just a row or two."""
-        if loop.rows is None or self.module.threads == 1:
+        """Not if each thread would read all of large weights for just a row or two, or a row is too long."""
+        if loop.rows is None or self.module.threads == 1 or has_long_rows(loop):
             return False
         weights = total(each.b.buffer.count for each in loop.body if isinstance(each, Product))
         enough = next(rows for most, rows in _ROWS_FOR_WEIGHTS if not at_most(most + 1, weights))
@@ -72,7 +72,8 @@ class CpuAssembler(Assembler):
         work = work_of(loop.body) + 1
         shared = [] if by_rows else shared_work(loop, self.module.threads)
         meets = self.module.threads > 1 and bool(shared) and all(isinstance(each, Product) for each in shared)
-        steps = self.record([0, loop.count, work, kernels, loop.rows or 1 if by_rows else 1, int(meets)])
+        rows, bands = (loop.rows or 1, bands_of(loop)) if by_rows else (1, 1)
+        steps = self.record([0, loop.count, work, kernels, rows, bands, int(meets)])
         self.emit(Opcode.ADD, steps, self.module.steps(loop, by_rows=by_rows), self.constant(0))
         self.emit(Opcode.STEPS, 0, steps)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from scanengine.cpu.sharing import ROUND, can_divide
 from scanengine.graph.sizes import at_most
 from scanengine.lowering.c_source import KernelBody, Writer, combined, identity, value_type
 from scanengine.lowering.kernel import AxisKind, Kernel, Store
@@ -34,10 +35,6 @@ def write_kernel(out: Writer, kernel: Kernel, vector_bytes: int, board: int | No
             _Loops(out, kernel, vector_bytes, board).write()
 
 
-def can_divide(kernel: Kernel) -> bool:
-    return kernel.extent(AxisKind.PARALLEL) != 1 or kernel.extent(AxisKind.REDUCED) != 1
-
-
 def board_size(kernel: Kernel, parts: int) -> int:
     """A count of the parts that have finished, and each one's totals."""
     return 1 + parts * len(kernel.stores) if kernel.extent(AxisKind.PARALLEL) == 1 else 0
@@ -56,13 +53,25 @@ class _Loops:
         self.board = None if self.parallel or not can_divide(kernel) else board
         if board is not None and can_divide(kernel):
             long = [axis for axis in self.parallel or self.ranges if not at_most(kernel.shape[axis], _FEW)]
-            self._divide((long or self.parallel or [0])[0])
+            self._divide_one_of(long[:2] or self.parallel[:1] or [0])
 
-    def _divide(self, axis: int) -> None:
+    def _divide_one_of(self, axes: Sequence[int]) -> None:
+        """The first, unless a single index of it may be more than a round, and it has too few of them."""
+        first, *others = axes
+        if not others or at_most(self.kernel.work, ROUND * self.kernel.shape[first]):
+            self._divide(first, "part", "parts")
+            return
+        few, more = (self.ranges[axis][1] for axis in axes)
+        self.out.line(f"const int across = parts > {few} && ({more}) / 16 > {few};")
+        self._divide(first, "(across ? 0 : part)", "(across ? 1 : parts)")
+        self._divide(others[0], "(across ? part : 0)", "(across ? parts : 1)")
+
+    def _divide(self, axis: int, part: str, parts: str) -> None:
         size, unit = self.ranges[axis][1], 16 if axis == len(self.ranges) - 1 else 1
-        self.out.line(f"const i64 units = ({size} + {unit - 1}) / {unit}, low = units*part/parts*{unit};")
-        self.out.line(f"const i64 high = se_min(units*(part + 1)/parts*{unit}, {size});")
-        self.ranges[axis] = ("low", "high")
+        units, low, high = f"(({size} + {unit - 1}) / {unit})", f"low{axis}", f"high{axis}"
+        self.out.line(f"const i64 {low} = {units}*{part}/{parts}*{unit};")
+        self.out.line(f"const i64 {high} = se_min({units}*({part} + 1)/{parts}*{unit}, {size});")
+        self.ranges[axis] = (low, high)
 
     @contextmanager
     def over(self, axes: Sequence[int], pragma: str | None = None) -> Iterator[None]:

@@ -112,12 +112,17 @@ static void se_block(int m, i64 n, se_operands block, i64 first, i64 end, bool b
 /* Every panel reads all of a block of a, so a block is kept small enough for the second-level cache. */
 enum { BLOCK_ROWS = 8 * SE_TILE_ROWS, BLOCK_DEPTH = 4096 / sizeof(T) };
 
-/* c = a @ b for this part's share of the columns.
+/* c = a @ b for this part's share of the columns, or of the rows where the columns are too few.
  * Odd steps take the panels backwards, and so begin with those that are still in the cache. */
 void se_product(i64 m, i64 n, i64 k, const T *a, i64 a_stride, const T *packed, T *c, i64 c_stride, i64 step,
                 int part, int parts) {
-    const i64 panels = (n + WIDTH - 1) / WIDTH, first = panels * part / parts, end = panels * (part + 1) / parts;
-    for (i64 row = 0; row < m; row += BLOCK_ROWS)
+    const i64 panels = (n + WIDTH - 1) / WIDTH, blocks = (m + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    i64 first = 0, end = panels, first_block = 0, end_block = blocks;
+    if (parts > panels && blocks > panels)
+        first_block = blocks * part / parts, end_block = blocks * (part + 1) / parts;
+    else
+        first = panels * part / parts, end = panels * (part + 1) / parts;
+    for (i64 row = first_block * BLOCK_ROWS; row < end_block * BLOCK_ROWS; row += BLOCK_ROWS)
         for (i64 done = 0; done == 0 || done < k; done += BLOCK_DEPTH) {
             const se_operands block = {
                 se_min(BLOCK_DEPTH, k - done), a + row * a_stride + done, packed + done * WIDTH, c + row * c_stride,

@@ -8,9 +8,6 @@ cdef enum:
     RANGE_WORK = 200_000_000
     MAX_PARTS = 1024
     TRIAL_STEPS = 12
-    # One step is cut into bands of rows only if it is this many ranges' work, and only down to so many rows.
-    BAND_RANGES = 2
-    BAND_ROWS = 8
 
 MAX_KERNEL_PARTS = MAX_PARTS
 
@@ -22,6 +19,7 @@ cdef struct Steps:
     int64_t function, count
     int64_t work, kernels  # of one step
     int64_t rows  # how many rows the threads may divide; 1 if they are not independent
+    int64_t bands  # how many parts of the rows one step needs, for Ctrl-C
     int64_t meets_every_step  # whether threads share a product, with a result that their number cannot change
 
 cdef struct Range:
@@ -117,7 +115,7 @@ cdef int64_t run_steps(const Steps* loop, int64_t* r) except -1 nogil:
         if loop.meets_every_step and span.end - span.begin >= 8 * TRIAL_STEPS:
             advance_after_trials(&span)
         else:
-            in_rounds(advance, &span, threads, min(1 / fitting / BAND_RANGES, loop.rows // BAND_ROWS), r)
+            in_rounds(advance, &span, threads, loop.bands, r)
         if span.status == INTERRUPTED:
             return -1
         if began:

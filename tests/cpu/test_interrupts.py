@@ -45,6 +45,14 @@ def pairs(n):
     return T.cos(x[:, None] - x).max()
 
 
+def pairs_in_rows(h):
+    return h + 0 * T.cos(h[:, :, None] - h[:, None, :]).max(2)
+
+
+def few_rows(n):
+    return T.ones((n // 10**5 + 1, 1)) * T.arange(1, n + 1, dtype="float32")
+
+
 def late_branch(n, steps):
     def step(state):
         count, h = state
@@ -59,6 +67,11 @@ WORK = {
     "a branch that turns costly": (late_branch, 4000),
     "growing steps": (lambda n, steps: se.reduce(lambda t, _: pairs(t + 1), T.arange(n), 0.0)[0], 4000),
     "one kernel": (lambda n, steps: pairs(n), 200_000),
+    "one kernel of few rows": (lambda n, steps: pairs_in_rows(few_rows(n)).min(), 100_000),
+    "one step of few rows": (
+        lambda n, steps: repeated(pairs_in_rows, T.ones((n // 999 + 1, n)), steps).min(),
+        11_000,
+    ),
     "one product": (lambda n, steps: (square(n) @ square(n))[0].sum(), 6000),
     "one step of rows": (lambda n, steps: repeated(lambda h: h @ square(n), square(n), steps)[0].sum(), 6000),
     "one step whose rows meet": (
@@ -84,13 +97,32 @@ def test_ctrl_c_stops_long_work_changes_nothing_and_the_function_goes_on(kind, t
 
 
 @pytest.mark.parametrize("threads", [1, 3])
+def test_a_tall_and_narrow_product_in_a_step_is_cut_by_rows(threads):
+    f = se.jit(lambda h, u: repeated(lambda h: h @ u - h.max(), h, 2))
+    h, u = (np.random.default_rng(0).integers(-2, 3, size).astype("float32") for size in [(9001, 5), (5, 5)])
+    once = h @ u - h.max()
+    with se.config.change(threads=threads):
+        np.testing.assert_array_equal(f(h, u), once @ u - once.max())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
 def test_work_in_rounds_gives_the_right_results(threads):
     @se.jit
     def f(x, tall, deep):
         outer = x[:, None] * x
         states = repeated(lambda h: h @ deep[:700], tall[:, :700], 1 + 0 * x.shape[0])
         halves = T.stack([x, -x])[:, :, None] * x
-        return outer.sum(), outer.max(1), halves.max(2), states, tall @ deep, deep.T @ tall.T, tall.T @ tall
+        many = (tall[:9, :1, None] * x[:, None] * x[:5000]).max(2)
+        return (
+            many,
+            outer.sum(),
+            outer.max(1),
+            halves.max(2),
+            states,
+            tall @ deep,
+            deep.T @ tall.T,
+            tall.T @ tall,
+        )
 
     random = np.random.default_rng(0)
     x = random.integers(-9, 9, size=9001).astype("float64")
@@ -98,7 +130,18 @@ def test_work_in_rounds_gives_the_right_results(threads):
     largest = np.maximum(x * x.max(), x * x.min())
     halves = [largest, np.maximum(-x * x.max(), -x * x.min())]
     product = tall @ deep
-    wanted = x.sum() ** 2, largest, halves, tall[:, :700] @ deep[:700], product, product.T, tall.T @ tall
+    scaled = tall[:9, :1] * x
+    many = np.maximum(scaled * x[:5000].max(), scaled * x[:5000].min())
+    wanted = (
+        many,
+        x.sum() ** 2,
+        largest,
+        halves,
+        tall[:, :700] @ deep[:700],
+        product,
+        product.T,
+        tall.T @ tall,
+    )
     with se.config.change(threads=threads):
         for got, expected in zip(f(x, tall, deep), wanted, strict=True):
             np.testing.assert_array_equal(got, expected)

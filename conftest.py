@@ -1,6 +1,7 @@
 """Fixtures for the tests and for the examples in docstrings."""
 
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -9,6 +10,10 @@ import scanengine as se
 import scanengine.tensor as T
 
 DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the tests, and all that they import
 
 
 def pytest_addoption(parser):

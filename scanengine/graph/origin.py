@@ -173,17 +173,29 @@ def current_origin() -> Origin:
     return _inherited.get() or _capture(sys._getframe(1))
 
 
+_recent: dict[tuple[int, int], Call] = {}
+"""Most nodes have their outer calls in common. A call keeps its code alive, and so the id unique."""
+
+
+def _remembered(code: CodeType, offset: int) -> Call:
+    if len(_recent) >= 4096:
+        _recent.clear()
+    call = _recent[id(code), offset] = Call(code, offset, code.co_filename, None)
+    return call
+
+
 def _capture(frame: FrameType | None) -> Origin:
     calls: list[Call] = []
     entry, in_library = None, True
     while frame is not None:
         code = frame.f_code
         filename = code.co_filename
-        if not _is_engine(filename):
-            in_library = in_library and _is_library(filename)
-            calls.append(Call(code, frame.f_lasti, filename, _owner(frame) if in_library else None))
-        elif not calls:
-            entry = code
+        if _is_engine(filename):
+            entry = entry if calls else code
+        elif in_library := in_library and _is_library(filename):
+            calls.append(Call(code, frame.f_lasti, filename, _owner(frame)))
+        else:
+            calls.append(_recent.get((id(code), frame.f_lasti)) or _remembered(code, frame.f_lasti))
         frame = frame.f_back
     by_method, part = (_is_method(entry), _part_of(entry.co_filename)) if entry else (False, "")
     return Origin(tuple(reversed(calls)), by_method, entry=part)

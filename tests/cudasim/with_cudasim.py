@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from provision import driver, packages, toolkit
@@ -26,8 +27,10 @@ def stand_in_environment() -> dict[str, str]:
     """This process's environment, with the stand-in in place of a driver."""
     cuda = toolkit.provide()
     environment = dict(os.environ, CUDASIM="1")
-    prepend(environment, "LD_LIBRARY_PATH", [driver.provide(cuda)])
-    prepend(environment, "PYTHONPATH", packages.provide(cuda))
+    with ThreadPoolExecutor(1) as pool:  # PyCUDA's build keeps only one core busy
+        library = pool.submit(driver.provide, cuda)
+        prepend(environment, "PYTHONPATH", packages.provide(cuda))
+        prepend(environment, "LD_LIBRARY_PATH", [library.result()])
     environment["CUDASIM_TOOLKIT"] = str(cuda)
     return environment
 

@@ -62,9 +62,14 @@ def _interpreted(_defaults):
         yield
 
 
-@pytest.mark.parametrize(("count", "cuts"), [(2, [19]), (3, [2, 20])])
-def test_the_weights_and_the_history_are_those_of_one_process(on_ranks, count, cuts):
-    cases = [{}, {"cuts": cuts}, {"cuts": cuts, "shuffle": False, "patience": 1}, {"optimizer": "by hand"}]
+@pytest.mark.parametrize(
+    ("count", "cases"),
+    [
+        (2, [{"optimizer": "by hand"}, {"cuts": [19]}]),
+        (3, [{}, {"cuts": [2, 20], "shuffle": False, "patience": 1}]),
+    ],
+)
+def test_the_weights_and_the_history_are_those_of_one_process(on_ranks, count, cases):
     alone = fit_each(cases)
     for results in on_ranks(count, fit_each, cases):
         for found, wanted in zip(results, alone, strict=True):

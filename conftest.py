@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import signal
 
 import numpy as np
 import pytest
@@ -10,6 +11,11 @@ import scanengine as se
 import scanengine.tensor as T
 
 DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the tests of Ctrl-C would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -10,6 +10,8 @@ import pytest
 import scanengine as se
 import scanengine.tensor as T
 
+collect_ignore = ["scanengine/distributed/_mpi.py"]  # importing it needs mpi4py, and starts MPI
+
 DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 

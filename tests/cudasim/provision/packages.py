@@ -32,7 +32,7 @@ def provide_pycuda(cuda: Path, abi: str) -> Path:
         install(folder / "site", *map(str, folder.glob("wheel/*.whl")))
 
     name = f"pycuda-{abi}-{digest(BUILD_PYCUDA.read_bytes(), *platform.libc_ver())}"
-    return cached(name, "building PyCUDA, once (about two minutes)", build) / "site"
+    return cached(name, "building PyCUDA, once (a few minutes)", build) / "site"
 
 
 def provide(cuda: Path) -> list[Path]:

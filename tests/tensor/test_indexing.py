@@ -56,13 +56,23 @@ def evaluate(build, x, key, randomness):
     return se.function(list(values), result)(*values.values())
 
 
-def has_bad_position(x, key):
-    """NumPy lets an index out of range pass in some cases where the result is empty."""
+def arrays_and_sizes(x, key):
     used = sum(entry is not None and entry is not ... for entry in key)
     axes = [e for entry in key for e in ([slice(None)] * (x.ndim - used) if entry is ... else [entry])]
     pairs = zip((entry for entry in axes if entry is not None), x.shape, strict=False)
-    positions = ((np.asarray(e), n) for e, n in pairs if not isinstance(e, slice))
-    return any(p.dtype != bool and ((p < -n) | (p >= n)).any() for p, n in positions)
+    return [(np.asarray(e), n) for e, n in pairs if not isinstance(e, slice)]
+
+
+def has_bad_position(x, key):
+    """NumPy lets an index out of range pass in some cases where the result is empty."""
+    return any(p.dtype != bool and ((p < -n) | (p >= n)).any() for p, n in arrays_and_sizes(x, key))
+
+
+@pytest.mark.parametrize("declared", [(0,), (None,)])
+def test_an_empty_mask_must_fit_its_axis_though_numpy_lets_it_pass(declared):
+    x, mask = T.vector(), T.tensor(shape=declared, dtype="bool")
+    with pytest.raises(se.ShapeError, match="0 against 3"):
+        se.function([x, mask], x[mask])(np.ones(3, "float32"), np.ones(0, bool))
 
 
 @quick
@@ -73,6 +83,8 @@ def test_reading_setting_and_adding_are_numpys(case, randomness):
     try:
         part = x[key]
     except IndexError:
+        part = None
+    if part is None or any(p.dtype == bool and len(p) != n for p, n in arrays_and_sizes(x, key)):
         with pytest.raises(se.ShapeError):
             evaluate(lambda x, key: x[key], x, key, randomness)
         return

@@ -145,3 +145,15 @@ def test_work_in_rounds_gives_the_right_results(threads):
     with se.config.change(threads=threads):
         for got, expected in zip(f(x, tall, deep), wanted, strict=True):
             np.testing.assert_array_equal(got, expected)
+
+
+def test_a_kernel_whose_first_axis_turns_out_short_is_divided_along_the_next():
+    x = T.tensor("x", shape=(None, None, None), dtype="float64")
+    flat = x[:, :, 0]
+    outputs = [2 * x, x.sum(), x.max(2), x.sum(1), x.cumsum(1), x.cumsum(2), 3 * flat, (flat * flat).sum()]
+    with se.config.change(threads=3):
+        f, wanted = (se.function([x], outputs, device=device) for device in ("cpu", "reference"))
+        for shape in [(3, 4, 5), (4, 5, 6), (5, 6, 7), (1, 701, 703), (2, 50, 9001), (2, 200_003, 2)]:
+            given = np.random.default_rng(0).integers(-9, 9, shape).astype("float64")
+            for got, expected in zip(f(given), wanted(given), strict=True):
+                np.testing.assert_array_equal(got, expected)

@@ -56,12 +56,17 @@ def _folder(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+def spare_cache() -> str:
+    """The user's folder among the temporary files."""
+    return os.path.join(tempfile.gettempdir(), f"scanengine-{os.geteuid()}")
+
+
 def _default_cache() -> str:
     """A container's user may have no home. By its version, platformdirs then raises or leaves the ``~``."""
     with suppress(RuntimeError):
         if os.path.isabs(folder := platformdirs.user_cache_dir("scanengine")):
             return folder
-    return os.path.join(tempfile.gettempdir(), f"scanengine-{os.geteuid()}")
+    return spare_cache()
 
 
 _SETTINGS: dict[str, tuple[_Parser, Any]] = {

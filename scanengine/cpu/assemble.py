@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from scanengine.cpu import blas
 from scanengine.cpu.functions import Module
-from scanengine.cpu.sharing import bands_of, has_long_rows, share_of, shared_work
+from scanengine.cpu.sharing import ROWS_OF_A_TILE, bands_of, has_long_rows, share_of, shared_work
 from scanengine.graph.sizes import Size, at_most, total
 from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.kernel import Kernel
@@ -15,7 +15,6 @@ from scanengine.lowering.program import Loop, Pack, Product, Reserve, flattened,
 from scanengine.lowering.views import Buffer, Variable, View
 from scanengine.perform import Opcode
 
-ROWS_OF_A_TILE = 4
 _ROWS_FOR_WEIGHTS = [(1 << 16, 0), (1 << 20, ROWS_OF_A_TILE), (1 << 62, 32)]
 """The rows that a thread needs to make up for reading all the weights itself, as they outgrow its caches."""
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from scanengine._config import Config
-from scanengine.cpu.assemble import ROWS_OF_A_TILE, CpuAssembler
+from scanengine.cpu.assemble import CpuAssembler
 from scanengine.cpu.compiler import Compiler, find_compiler
 from scanengine.cpu.libraries import build
+from scanengine.cpu.sharing import ROWS_OF_A_TILE
 from scanengine.cpu.threads import available_cores
 from scanengine.graph.node import Array
 from scanengine.lowering.backend import Computation

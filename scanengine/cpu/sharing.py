@@ -13,7 +13,8 @@ _PRODUCT_GRAIN = 30_000
 ROUND = 40_000_000
 _PRODUCT_ROUND = 32 * ROUND
 _LONGEST_BAND = 10 * ROUND
-_PRODUCT_BAND_ROWS = 8
+ROWS_OF_A_TILE = 4
+_PRODUCT_BAND_ROWS = 2 * ROWS_OF_A_TILE
 """Each band reads all the weights, so a thinner one would be slow."""
 
 

@@ -48,13 +48,13 @@ class Roles:
         arguments = {x for x, is_argument in inputs.items() if is_argument}
         others = {x for x in inputs if x not in trained and not is_single(x)}
         data = others & arguments or others
-        self.is_static = not leaves(size for x in data for size in x.shape)
+        dims = set(leaves(size for x in data for size in x.shape))
+        self.is_static = not dims
         """Whether the data's sizes are all known, so that a count of samples is a constant."""
         self.of_data = reachable(data, users) & read
         self.weights = set(trained) or inputs.keys() - arguments - data
         self.of_weights = reachable(self.weights, users)
 
-        dims = set(leaves(size for x in data for size in x.shape))
         self._counted: dict[Value, set[Atom | Value]] = {x: {x} for x in arguments - data}
         for value in read:
             if isinstance(value.op, FromSize):
@@ -62,17 +62,20 @@ class Roles:
                 self._counted |= {value: {*own}} if own else {}
         self.of_counts = reachable(self._counted, users) - self.of_data
         """Those that are made from the data's sizes or from scalar arguments, and not from the data."""
-
-        self.first_alike: dict[Value, Value] = {}
-        """For each value, the first that is computed in the same way."""
-        seen: dict[Hashable, Value] = {}
-        for node in ancestors([loss], bodies=True):
-            inputs_alike = tuple(self.first_alike[x] for x in node.inputs)
-            for x in node.outputs:
-                key = (x if isinstance(node.op, Parameter) else node.op, x.index, inputs_alike, node.sizes)
-                is_alias = isinstance(node.op, Annotation)
-                self.first_alike[x] = inputs_alike[0] if is_alias else seen.setdefault(key, x)
+        self.first_alike = _first_alike(loss)
 
     def counted_by(self, values: Collection[Value]) -> set[Atom | Value]:
         """The sizes of the data and the scalar arguments that `values` are made from."""
         return {each for x in reachable(values, self._sources) for each in self._counted.get(x, ())}
+
+
+def _first_alike(root: Value) -> dict[Value, Value]:
+    """For each value under `root`, the first that is computed in the same way."""
+    first: dict[Value, Value] = {}
+    seen: dict[Hashable, Value] = {}
+    for node in ancestors([root], bodies=True):
+        inputs = tuple(first[x] for x in node.inputs)
+        for x in node.outputs:
+            key = (x if isinstance(node.op, Parameter) else node.op, x.index, inputs, node.sizes)
+            first[x] = inputs[0] if isinstance(node.op, Annotation) else seen.setdefault(key, x)
+    return first

@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from scanengine._config import spare_cache
 from scanengine.lowering.building import BUILD_SECONDS, CompilerFailure
 
 MAX_BYTES = 512 * 2**20
@@ -63,7 +64,7 @@ def cached(folder: str, recipe: Recipe, load: Callable[[Path], _Loaded]) -> _Loa
     remedy = "set se.config.cache_dir to a folder of your own that has room and may hold programs"
     spare: str | Path = "a temporary folder"
     try:
-        spare = Path(tempfile.gettempdir(), f"scanengine-{os.geteuid()}")
+        spare = Path(spare_cache())
         loaded = _fetch(spare, recipe, load)
     except OSError as error:
         raise RuntimeError(f"{complaint} or in {spare} ({_reason(error)}); {remedy}") from None

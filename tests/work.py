@@ -1,0 +1,86 @@
+"""Counting the work of a call, so that a test of cost needs no clock.
+
+The function is compiled again for the CPU, with a counter that its lowered program adds to before each
+kernel and product. So a loop counts for the steps that it runs, and a branch only when it is taken.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
+from unittest import mock
+
+import scanengine as se
+from scanengine.cpu import backend
+from scanengine.graph.origin import current_origin
+from scanengine.graph.sizes import product
+from scanengine.lowering import kernels
+from scanengine.lowering.kernel import Kernel
+from scanengine.lowering.lower import lower_computation
+from scanengine.lowering.program import Assign, If, Loop, Pack, Product, Reserve
+from scanengine.lowering.views import Buffer, Role, Variable, of_size
+from scanengine.ops.leaves import INDEX
+from scanengine.runtime.jit import Jitted
+
+
+class Cost(NamedTuple):
+    work: int
+    """The points of every kernel and the multiplications of every product, the preflight's too."""
+    peak_bytes: int
+
+
+def cost_of(f, *args) -> Cost:
+    """Call `f`, made by `function` or `jit` for any device, on the CPU. Its updates apply."""
+    if isinstance(f, Jitted):
+        f, args = f._compiled(args, {})
+    counting = _CountingBackend()
+    with mock.patch("scanengine.runtime.function.backend_for", return_value=counting):
+        counted = copy.copy(f)
+    counted(*args)
+    return Cost(counting.work, counted.stats.peak_bytes)
+
+
+def work_of(f, *args) -> int:
+    return cost_of(f, *args).work
+
+
+class _CountingBackend(backend.CpuBackend):
+    work = 0
+
+    def compile(self, computation, settings):
+        settings = type(se.config)(vars(settings) | {"threads": 1})  # which would race for the counter
+        with mock.patch.object(backend, "lower_computation", _lower_with_counter):
+            executable = super().compile(computation, settings)
+        run = executable.run
+
+        def run_and_count(*args, **kwargs):
+            outcome = run(*args, **kwargs)
+            self.work += int(outcome.arrays.pop())
+            return outcome
+
+        executable.run = run_and_count
+        return executable
+
+
+def _lower_with_counter(*args, **kwargs):
+    """The program has one more result, the count."""
+    program, counter, origin = lower_computation(*args, **kwargs), Variable(), current_origin()
+    count = Buffer(INDEX, (), "work", origin, Role.RESULT)
+    store = [Reserve(count), kernels.copy(of_size(counter.size), count.whole(), origin)]
+    body = [Assign(counter, 0), *_counted(program.body, counter), *store]
+    return program._replace(body=body, results=[*program.results, count.whole()])
+
+
+def _counted(statements, counter):
+    for statement in statements:
+        match statement:
+            case If() | Loop():
+                statement = replace(statement, body=list(_counted(statement.body, counter)))
+            case Kernel():
+                yield Assign(counter, counter.size + product(statement.shape))
+            case Product():
+                yield Assign(counter, counter.size + statement.work)
+            case Pack():
+                yield Assign(counter, counter.size + statement.packed.count)
+        yield statement

@@ -1,4 +1,11 @@
-"""Running compilers, so that Ctrl-C stops them and none is left behind."""
+"""Running compilers, so that Ctrl-C stops them and none is left behind.
+
+Note [Watchdog]
+    A compiler joins the process group of a shell that was started before it. So there is no
+    moment, not even inside `Popen`, at which it runs and nobody knows what to kill. The shell
+    waits for the end of a pipe that only this process holds open, and then kills its group.
+    That covers every way for Python to die, SIGKILL too, and needs no signal handler.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +15,20 @@ import os
 import signal
 import subprocess
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 BUILD_SECONDS = 1800
 """After this long a compiler is taken to hang."""
 QUERY_SECONDS = 60
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.25
+_WATCHDOG = ("/bin/sh", "-c", "read line; kill -s KILL 0")
 _OUT_OF_ROOM = {
     "No space left on device": errno.ENOSPC,
     "Disk quota exceeded": errno.EDQUOT,
@@ -32,8 +41,18 @@ _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default
 
 # A fork by another thread while a compiler starts would keep its pipes open, and its output would never end.
 _starting = threading.Lock()
+_lifelines: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
+"""The pipes that watchdogs wait on. A forked child must not hold them open after its parent has died."""
+
+
+def _after_fork_in_child() -> None:
+    for lifeline in _lifelines:
+        lifeline.close()
+    _starting.release()
+
+
 os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_after_fork_in_child
 )
 
 
@@ -121,27 +140,54 @@ def run_compiler(command: Sequence[str | Path], source: Path, target: Path) -> s
     return output
 
 
+@contextlib.contextmanager
+def _watched_group() -> Iterator[int]:
+    """A new process group, which is killed when the block or this process ends: see Note [Watchdog]."""
+    with contextlib.ExitStack() as stack:
+        with _starting:
+            reading, writing = os.pipe()
+            _lifelines.add(stack.enter_context(open(writing, "wb", buffering=0)))
+            with open(reading, "rb", buffering=0) as stdin:
+                watchdog = _spawn(_WATCHDOG, stdin, group=0, environment={})
+        try:
+            yield watchdog.pid
+        finally:
+            _kill(watchdog.pid)
+            watchdog.communicate()
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # the second is macOS's word for zombies
+        os.killpg(group, signal.SIGKILL)
+
+
+def _spawn(
+    command: Sequence[str | Path], stdin: BinaryIO, group: int, environment: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            process_group=group,
+        )
+    except OSError as error:
+        raise CompilerFailure(f"{command[0]} could not be started ({error.strerror})") from None
+
+
 def _run(command: Sequence[str | Path], source: Path, seconds: float, variables: dict[str, str]) -> str:
-    with source.open("rb") as stdin, _starting:
-        try:
-            process = subprocess.Popen(
-                command,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=os.environ | variables | {"LC_ALL": "C"},
-                start_new_session=True,  # so that the programs that it starts can be killed with it
-            )
-        except OSError as error:
-            raise CompilerFailure(f"{command[0]} could not be started ({error.strerror})") from None
-    with process:
-        try:
-            output = _output_of(process, str(command[0]), seconds)
-        except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            raise
+    with _watched_group() as group:
+        with source.open("rb") as stdin, _starting:
+            process = _spawn(command, stdin, group, os.environ | variables | {"LC_ALL": "C"})
+        with process:
+            try:
+                output = _output_of(process, str(command[0]), seconds)
+            except BaseException:
+                _kill(group)
+                process.wait()
+                raise
     if process.returncode < 0:
         raise CompilerFailure(f"{command[0]} was killed ({signal.strsignal(-process.returncode)})", output)
     if process.returncode:

@@ -1,6 +1,7 @@
 """Compilers that fail, die, hang, run out of room or are interrupted."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -182,6 +183,60 @@ def test_ctrl_c_kills_the_compiler_and_its_children(misbehave, monkeypatch, fold
     assert os.listdir(folder) == []
     misbehave(":")
     assert f([1, 2])[1] == 2
+
+
+def has_ended(output):
+    """Whether all who write to a pipe go within a minute."""
+    return bool(select.select([output], [], [], 60)[0]) and not output.read()
+
+
+def test_ctrl_c_while_the_compiler_is_being_started_kills_it_and_its_children(misbehave, monkeypatch, pipe):
+    """On a busy machine, a compiler is well under way before `Popen` has returned."""
+    misbehave(f"(echo started; exec sleep 100) > {pipe} & wait")
+    f, popen, started = increment(), subprocess.Popen, []
+
+    def interrupted(command, **options):
+        process = popen(command, **options)
+        if "-shared" not in command:
+            return process
+        started.extend([process, output := pipe.open()])
+        output.readline()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        f([1])
+    compiler, output = started
+    with compiler, output:
+        assert has_ended(output)
+    assert compiler.returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("forks", [False, True], ids=["alone", "with a forked child"])
+@pytest.mark.parametrize("death", [signal.SIGTERM, signal.SIGKILL], ids=lambda death: death.name)
+def test_compilers_die_with_python(misbehave, folder, pipe, death, forks):
+    misbehave(f"(echo started; exec sleep 100) > {pipe} & wait")
+    script = f"""
+        import os, signal, sys, threading, scanengine as se, scanengine.tensor as T
+        se.config.cache_dir, x = {str(folder)!r}, T.vector("x")
+        threading.Thread(target=se.function([x], x + 1, device="cpu"), args=[[1]]).start()
+        sys.stdin.readline()
+        if not ({forks} and os.fork()):
+            print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL, flush=True)
+        sys.stdin.read()
+        os._exit(0)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as python,
+        pipe.open() as output,
+    ):
+        output.readline()
+        python.stdin.write(b"the compiler is running\n")
+        assert python.stdout.readline() == b"True\n"
+        python.send_signal(death)
+        assert python.wait() == -death
+        assert has_ended(output)
 
 
 @pytest.mark.usefixtures("ctrl_c")

@@ -20,14 +20,19 @@ from scanengine.loops.scan import scan
 from scanengine.runtime.debugprint import debugprint
 from scanengine.runtime.function import function
 from scanengine.runtime.jit import jit
+from scanengine.runtime.pickling import reduce_variable as _reduce_variable
 from scanengine.sampling.stream import RandomStream
 from scanengine.shapecheck.errors import MissingInputError, ShapeError
+from scanengine.tensor._services import services as _services
 from scanengine.tensor._shared import SharedVariable, shared
 
 if _typing.TYPE_CHECKING:
     from scanengine import distributed, nn
 
 __version__ = "0.1.0"
+
+_services.function = function
+_services.reduce_variable = _reduce_variable
 
 __all__ = [
     "DeviceArray",

@@ -1,5 +1,8 @@
 import ast
+import functools
+import graphlib
 import pkgutil
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -26,42 +29,107 @@ LAYERS = [
     {"gpu"},
     {"runtime"},
     {"distributed"},
-    {"__init__"},
     {"nn", "torch"},
+    {"__init__"},
     {"_cli"},
     {"__main__"},
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer}
 
 
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module
+def dotted(node):
+    """The names in ``a.b.c``, or none if that is not what `node` is."""
+    if isinstance(node, ast.Attribute) and (head := dotted(node.value)):
+        return [*head, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
 
 
-def imports_within_the_package():
+def names_used(source, package):
+    """The full name of all that a module of `package` takes from scanengine, wherever and however it does."""
+    nodes = list(ast.walk(ast.parse(source)))
+    bound, used = {}, set()
+    for node in nodes:
+        match node:
+            case ast.Import(aliases):
+                used |= {alias.name for alias in aliases}
+                for alias in aliases:
+                    first = alias.name.partition(".")[0]
+                    bound[alias.asname or first] = alias.name if alias.asname else first
+            case ast.ImportFrom(module, aliases, level):
+                module = resolve_name("." * level + (module or ""), package)
+                used |= {f"{module}.{alias.name}" for alias in aliases}
+            case ast.Call(callee, [ast.Constant(str(name)), *_]):
+                if dotted(callee)[-1:] in (["import_module"], ["__import__"]):
+                    used.add(resolve_name(name, package))
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
+                node = ast.Attribute(owner, name)
+        if (path := dotted(node)) and path[0] in bound:
+            used.add(".".join([bound[path[0]], *path[1:]]))
+    return {name for name in used if name.startswith("scanengine.")}
+
+
+def uses():
+    """Each file's part of the package, its path, and a name that it uses."""
     for path in ROOT.rglob("*.py"):
-        part = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for module in imported_modules(path):
-            if module.startswith("scanengine."):
-                yield part, path, module
+        inside = path.relative_to(ROOT)
+        for name in names_used(path.read_text("utf-8"), ".".join(["scanengine", *inside.parts[:-1]])):
+            yield inside.parts[0].removesuffix(".py"), str(inside), name
+
+
+@functools.cache
+def exports():
+    """The part that each name of the top package is imported from."""
+    names = names_used((ROOT / "__init__.py").read_text("utf-8"), "scanengine")
+    return {name.split(".")[-1]: name.split(".")[1] for name in names}
+
+
+def part_of(name):
+    first = name.split(".")[1]
+    return first if first in RANK else exports().get(first, "__init__")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import scanengine.runtime.function",
+        "from scanengine.runtime.function import Function",
+        "from scanengine import runtime",
+        "from scanengine import function as compile",
+        "from .. import jit",
+        "from ..runtime import pickling",
+        "import scanengine\nscanengine.function([])",
+        "import scanengine as se\ndef late(): return se.jit",
+        "import scanengine.tensor\nscanengine.runtime.jit.Jitted",
+        "import scanengine\ngetattr(scanengine, 'function')",
+        "def late():\n    from scanengine.runtime import pickling",
+        "import importlib\nimportlib.import_module('scanengine.runtime.jit')",
+    ],
+)
+def test_every_way_to_reach_another_part_is_seen(source):
+    assert "runtime" in map(part_of, names_used(source, "scanengine.tensor"))
 
 
 def test_imports_point_one_way():
-    upward = [
-        (path.name, module)
-        for part, path, module in imports_within_the_package()
-        if RANK[module.split(".")[1]] > RANK[part] and part != "__init__"
-    ]
-    assert upward == [("_variable.py", "scanengine.runtime.pickling")]  # made late, when one is pickled
+    assert [(path, name) for part, path, name in uses() if RANK[part_of(name)] > RANK[part]] == []
+
+
+def test_no_parts_form_a_circle():
+    """Not even those of one layer."""
+    graph = graphlib.TopologicalSorter()
+    for part, _, name in uses():
+        graph.add(part, *{part_of(name)} - {part})
+    assert set(graph.static_order()) <= set(RANK)
 
 
 def test_nn_uses_only_the_public_interface():
-    used = {module for part, _, module in imports_within_the_package() if part == "nn"}
-    assert {module for module in used if not module.startswith("scanengine.nn")} <= {"scanengine.tensor"}
+    def is_public(name):
+        _, first, *rest = name.split(".")
+        return first in scanengine.__all__ and not any(each.startswith("_") for each in rest)
+
+    used = {name for part, _, name in uses() if part == "nn" and part_of(name) != "nn"}
+    assert {name for name in used if not is_public(name)} == set()
 
 
 @pytest.mark.parametrize("package", [scanengine, scanengine.tensor, scanengine.nn])

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import scanengine
+from scanengine import tensor
 from scanengine._config import config
 from scanengine.graph.node import DType, Value
 from scanengine.graph.sizes import Shape, Size, less
@@ -99,7 +99,7 @@ def as_tensor(x: TensorLike, name: str | None = None, dtype: Any = None) -> Tens
         x, dtype = [], dtype or "int64"
     if not holds_variables(x):
         return constant(x, name, dtype)
-    result: TensorVariable = x if isinstance(x, TensorVariable) else scanengine.tensor.stack(x)
+    result: TensorVariable = x if isinstance(x, TensorVariable) else tensor.stack(x)
     if dtype is None or to_dtype(dtype) == result._value.dtype:
         return result
     return TensorVariable(converted(result, to_dtype(dtype)))

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-import scanengine
+from scanengine import tensor
+from scanengine._config import config
 from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import current_origin, inherit
 from scanengine.graph.sizes import Dim, as_atom
 from scanengine.ops.annotations import alias, mention
 from scanengine.ops.leaves import from_size
+from scanengine.tensor._services import services
 
 _ARRAY_LIKE = (bool, int, float, np.generic, np.ndarray, list, tuple)
 _NOT_AN_ARRAY = "a symbolic value is not a NumPy array; use the functions of scanengine.tensor, or `eval`"
@@ -44,7 +46,7 @@ def _method(name: str) -> Callable[..., TensorVariable]:
     """The function `name` of ``scanengine.tensor`` as a method. That package is built on this class."""
 
     def method(self: TensorVariable, *args: Any, **kwargs: Any) -> TensorVariable:
-        result: TensorVariable = getattr(scanengine.tensor, name)(self, *args, **kwargs)
+        result: TensorVariable = getattr(tensor, name)(self, *args, **kwargs)
         return result
 
     method.__name__ = name
@@ -54,10 +56,10 @@ def _method(name: str) -> Callable[..., TensorVariable]:
 
 def _operators(name: str) -> tuple[Callable[[TensorVariable, Any], TensorVariable], ...]:
     def forward(self: TensorVariable, other: Any) -> Any:
-        return getattr(scanengine.tensor, name)(self, other) if _is_operand(other) else NotImplemented
+        return getattr(tensor, name)(self, other) if _is_operand(other) else NotImplemented
 
     def reflected(self: TensorVariable, other: Any) -> Any:
-        return getattr(scanengine.tensor, name)(other, self) if _is_operand(other) else NotImplemented
+        return getattr(tensor, name)(other, self) if _is_operand(other) else NotImplemented
 
     return forward, reflected
 
@@ -120,10 +122,10 @@ class TensorVariable:
         return self.swapaxes(-1, -2)
 
     def reshape(self, *shape: Any, ndim: int | None = None) -> TensorVariable:
-        return scanengine.tensor.reshape(self, _unpacked(shape), ndim=ndim)
+        return tensor.reshape(self, _unpacked(shape), ndim=ndim)
 
     def transpose(self, *axes: Any) -> TensorVariable:
-        return scanengine.tensor.transpose(self, _unpacked(axes) if axes and axes[0] is not None else None)
+        return tensor.transpose(self, _unpacked(axes) if axes and axes[0] is not None else None)
 
     def dimshuffle(self, *pattern: Any) -> TensorVariable:
         """Reorder axes. ``"x"`` adds an axis of length 1, and one that is left out must have that length."""
@@ -131,7 +133,7 @@ class TensorVariable:
         kept = [axis for axis in pattern if axis != "x"]
         dropped = [axis for axis in range(self.ndim) if axis not in kept]
         ordered = self.transpose([*kept, *dropped]).squeeze(tuple(range(len(kept), self.ndim)))
-        return scanengine.tensor.expand_dims(ordered, [at for at, axis in enumerate(pattern) if axis == "x"])
+        return tensor.expand_dims(ordered, [at for at, axis in enumerate(pattern) if axis == "x"])
 
     def copy(self, name: str | None = None) -> TensorVariable:
         """The same value as a new variable."""
@@ -148,9 +150,9 @@ class TensorVariable:
         """
         inputs = inputs or {}
         compiled = vars(self).setdefault("_compiled", {})
-        key = (*(getattr(x, "_value", x) for x in inputs), repr(scanengine.config))
+        key = (*(getattr(x, "_value", x) for x in inputs), repr(config))
         if key not in compiled:
-            compiled[key] = scanengine.function(list(inputs), self, on_unused_input="ignore")
+            compiled[key] = services.function(list(inputs), self, on_unused_input="ignore")
         result: Array = compiled[key](*inputs.values())
         return result
 
@@ -193,7 +195,7 @@ class TensorVariable:
         return _Comparison(self, other, equal=False) if _is_operand(other) else NotImplemented
 
     def __getitem__(self, key: Any) -> TensorVariable:
-        return scanengine.tensor._indexing.Subtensor(self, key)
+        return tensor._indexing.Subtensor(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("a variable cannot be changed; use `x = T.set_subtensor(x[key], value)`")
@@ -235,24 +237,20 @@ class TensorVariable:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """``np.tanh(x)`` is ``T.tanh(x)``. An operator with an ndarray on its left comes here too."""
-        if method != "__call__" or options or ufunc.__name__ not in scanengine.tensor.__all__:
+        if method != "__call__" or options or ufunc.__name__ not in tensor.__all__:
             raise TypeError(_NOT_AN_ARRAY)
-        return getattr(scanengine.tensor, ufunc.__name__)(*operands)
+        return getattr(tensor, ufunc.__name__)(*operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """``np.sum(x)`` is ``T.sum(x)``. Other functions go their usual way, mostly to `__array__`."""
-        is_ours = function.__module__ == "numpy" and function.__name__ in scanengine.tensor.__all__
-        return (getattr(scanengine.tensor, function.__name__) if is_ours else function.__wrapped__)(
-            *args, **kwargs
-        )
+        is_ours = function.__module__ == "numpy" and function.__name__ in tensor.__all__
+        return (getattr(tensor, function.__name__) if is_ours else function.__wrapped__)(*args, **kwargs)
 
     def __copy__(self) -> TensorVariable:
         return self  # it never changes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from scanengine.runtime.pickling import reduce_variable  # which knows every op
-
-        return reduce_variable(self)
+        return services.reduce_variable(self)
 
     def __repr__(self) -> str:
         atoms = [(size, as_atom(size)) for size in self._value.shape]
@@ -275,7 +273,7 @@ class _Comparison(TensorVariable):
 
     def _build(self) -> Value:
         with inherit(self._origin):
-            compare = scanengine.tensor.equal if self._equal else scanengine.tensor.not_equal
+            compare = tensor.equal if self._equal else tensor.not_equal
             self._value = compare(*self._operands)._value
         return self._value
 
@@ -300,19 +298,19 @@ class SymbolicShape(tuple[TensorVariable, ...]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, TensorVariable) and key._known_integer() is None:
-            return scanengine.tensor.as_tensor(self)[key]
+            return tensor.as_tensor(self)[key]
         found = super().__getitem__(key)
         return SymbolicShape(found) if isinstance(key, slice) else found
 
     def prod(self, axis: None = None, out: None = None) -> TensorVariable:
         """The number of elements. ``np.prod`` calls it with these arguments."""
-        result = scanengine.tensor.as_tensor(1)
+        result = tensor.as_tensor(1)
         for size in self:
             result = result * size
         return result
 
     def eval(self, inputs: Mapping[TensorVariable, Any] | None = None) -> Array:
-        return scanengine.tensor.as_tensor(self).eval(inputs)
+        return tensor.as_tensor(self).eval(inputs)
 
 
 TensorVariable.__module__ = "scanengine.tensor"

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from scanengine._locks import cached_property
-from scanengine.graph.node import Value
+from scanengine.graph.node import Scalar, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.printing import spell_size, spell_tuple
-from scanengine.graph.sizes import Dim, Formula, Shape, Size, Substitution, as_atom, atoms
+from scanengine.graph.sizes import Atom, Dim, Formula, Shape, Size, Substitution, as_atom, atoms
 from scanengine.ops.annotations import Annotation
-from scanengine.shapecheck.faults import Failure, axes_in_question
+from scanengine.shapecheck.faults import Code, Failure, axes_in_question
 from scanengine.shapecheck.provenance import Cause, Provenance
 from scanengine.shapecheck.source import Expression, Span
 
@@ -75,8 +75,20 @@ class Case:
         size = self.known(size)
         if (name := dim_name(size)) is not None:
             return name
-        is_nameable = all(isinstance(atom, Dim) and atom.name for atom in atoms(size))
-        return spell_size(size, repr) if is_nameable else "?"
+        names = {atom: self._name(atom) for atom in atoms(size)}
+        return "?" if None in names.values() else spell_size(size, lambda atom: str(names[atom]))
+
+    def _name(self, atom: Atom) -> str | None:
+        """A dim's name. One that has none, and that the report is about, is spelt ``x.shape[1]``."""
+        if isinstance(atom, Dim) and atom.name:
+            return atom.name
+        is_at_fault = any(atom in atoms(size) for size in self.details)
+        if not is_at_fault and self.code not in (Code.STATE, Code.UPDATE):
+            return None
+        if isinstance(atom, Scalar) and atom.value.name:
+            return atom.value.name
+        named = (x for node in self.provenance.nodes for x in node.outputs if x.name and atom.size in x.shape)
+        return next((f"{x.name}.shape[{x.shape.index(atom.size)}]" for x in named), None)
 
     def shape(self, shape: Iterable[Size]) -> str:
         return spell_tuple(map(self.size, shape))

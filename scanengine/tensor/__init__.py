@@ -1,6 +1,8 @@
 """Symbolic arrays, with NumPy's names, dtypes and broadcasting."""
 
-from scanengine.tensor import linalg
+import typing as _typing
+
+from scanengine.tensor import _hints, linalg
 from scanengine.tensor._convert import as_tensor, asarray, constant
 from scanengine.tensor._creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from scanengine.tensor._einsum import einsum
@@ -327,3 +329,8 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+if not _typing.TYPE_CHECKING:  # or every name would pass for an attribute
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise AttributeError(_hints.missing_function(name))

@@ -9,9 +9,11 @@ from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, operand, to_axes
 from scanengine.tensor._elementwise import sqrt, where
+from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._variable import TensorVariable
 
 
+@hints_keywords
 def norm(x: TensorLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     """NumPy's norms of vectors, and those of matrices that need no singular values.
 

@@ -14,6 +14,7 @@ from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, as_tensor, is_sequence, operand, to_axis
 from scanengine.tensor._creation import arange
+from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._shapes import expand_dims, flatten
 from scanengine.tensor._variable import TensorVariable
 
@@ -22,6 +23,7 @@ def _at(x: TensorVariable, axis: int, entry: Any) -> TensorVariable:
     return x[(*[slice(None)] * axis, entry)]
 
 
+@hints_keywords
 def split(x: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[TensorVariable]:
     """Cut `x` into a number of equal parts, or before each of a list of positions.
 
@@ -46,6 +48,7 @@ def split(x: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor
     return [TensorVariable(take_slice(value, window)) for window in windows]
 
 
+@hints_keywords
 def diff(x: TensorLike, n: int = 1, axis: int = -1) -> TensorVariable:
     """Each element along `axis` less the one before it, taken `n` times over.
 
@@ -70,12 +73,14 @@ def _as_indices(name: str, indices: TensorLike) -> TensorVariable:
     return result
 
 
+@hints_keywords
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> TensorVariable:
     """``x[:, ..., indices]`` at `axis`, or without one the elements of the flattened `x`."""
     x = flatten(x) if axis is None else as_tensor(x)
     return _at(x, to_axis(Checks("take", x._value), axis or 0, x.ndim), _as_indices("take", indices))
 
 
+@hints_keywords
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -> TensorVariable:
     """From each line of `x` along `axis`, the elements that the matching line of `indices` names.
 

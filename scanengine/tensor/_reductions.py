@@ -17,6 +17,7 @@ from scanengine.ops.reduce import reduce, running_sum
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, finish, operand, to_axes, to_axis, to_dtype
+from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -55,16 +56,19 @@ def _accumulated(x: Value, dtype: Any) -> Value:
     return cast(x, default if dtype is None else to_dtype(dtype))
 
 
+@hints_keywords
 def sum(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("sum", x, axis)
     return reduction.finish(reduction.over("sum", _accumulated(reduction.x, dtype)), keepdims)
 
 
+@hints_keywords
 def prod(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("prod", x, axis)
     return reduction.finish(reduction.over("prod", _accumulated(reduction.x, dtype)), keepdims)
 
 
+@hints_keywords
 def mean(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("mean", x, axis)
     value, result = reduction.as_float(dtype if dtype is not None and to_dtype(dtype).kind == "f" else None)
@@ -83,24 +87,28 @@ def _spread(name: str, x: TensorLike, axis: Any, dtype: Any, ddof: int, keepdims
     )
 
 
+@hints_keywords
 def var(
     x: TensorLike, axis: Any = None, dtype: Any = None, ddof: int = 0, keepdims: bool = False
 ) -> TensorVariable:
     return _spread("var", x, axis, dtype, ddof, keepdims)
 
 
+@hints_keywords
 def std(
     x: TensorLike, axis: Any = None, dtype: Any = None, ddof: int = 0, keepdims: bool = False
 ) -> TensorVariable:
     return _spread("std", x, axis, dtype, ddof, keepdims)
 
 
+@hints_keywords
 def max(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     """The largest element. Those that tie share the gradient equally."""
     reduction = _Reduction("max", x, axis)
     return reduction.finish(reduction.best("max"), keepdims)
 
 
+@hints_keywords
 def min(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     """The smallest element. Those that tie share the gradient equally."""
     reduction = _Reduction("min", x, axis)
@@ -120,26 +128,31 @@ def _position_of(kind: str, x: TensorLike, axis: Any, keepdims: bool) -> TensorV
     )
 
 
+@hints_keywords
 def argmax(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     """The position of the first largest element, or of the first NaN."""
     return _position_of("max", x, axis, keepdims)
 
 
+@hints_keywords
 def argmin(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     """The position of the first smallest element, or of the first NaN."""
     return _position_of("min", x, axis, keepdims)
 
 
+@hints_keywords
 def all(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("all", x, axis)
     return reduction.finish(reduction.over("min", cast(reduction.x, BOOL)), keepdims)
 
 
+@hints_keywords
 def any(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("any", x, axis)
     return reduction.finish(reduction.over("max", cast(reduction.x, BOOL)), keepdims)
 
 
+@hints_keywords
 def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> TensorVariable:
     value = operand(x)._value
     checks = Checks("cumsum", value)
@@ -154,6 +167,7 @@ def _shift(reduction: _Reduction, x: Value) -> Value:
     return where(elementwise("less", elementwise("absolute", largest), math.inf), largest, 0)
 
 
+@hints_keywords
 def logsumexp(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     """``log(sum(exp(x)))`` without overflow. Where every term is ``-inf``, the gradient is 0."""
     reduction = _Reduction("logsumexp", x, axis)
@@ -176,11 +190,13 @@ def _normalised(name: str, x: TensorLike, axis: Any) -> TensorVariable:
     return reduction.finish(cast(elementwise("subtract", shifted, elementwise("log", total)), result), True)
 
 
+@hints_keywords
 def softmax(x: TensorLike, axis: Any = -1) -> TensorVariable:
     """``exp(x) / sum(exp(x))`` along `axis`, without overflow."""
     return _normalised("softmax", x, axis)
 
 
+@hints_keywords
 def log_softmax(x: TensorLike, axis: Any = -1) -> TensorVariable:
     """``x - logsumexp(x)`` along `axis`."""
     return _normalised("log_softmax", x, axis)

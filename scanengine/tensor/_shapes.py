@@ -27,6 +27,7 @@ from scanengine.tensor._convert import (
     to_size,
     to_sizes,
 )
+from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 
 
@@ -110,12 +111,14 @@ def _with_ones(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else next(sizes) for axis in range(len(shape) + len(axes)))
 
 
+@hints_keywords
 def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> TensorVariable:
     checks, value = begin("expand_dims", x)
     axes = to_axes(checks, axis, value.ndim + (len(axis) if isinstance(axis, Sequence) else 1))
     return finish(checks, movement.reshape(value, _with_ones(value.shape, axes)))
 
 
+@hints_keywords
 def squeeze(x: TensorLike, axis: Any = None) -> TensorVariable:
     """Drop axes of length 1. Without `axis`, those that are declared so."""
     checks, value = begin("squeeze", x)
@@ -133,6 +136,7 @@ def broadcast_to(x: TensorLike, shape: Any) -> TensorVariable:
     return finish(checks, checks.fit(value, to_shape(checks, shape)))
 
 
+@hints_keywords
 def flip(x: TensorLike, axis: Any = None) -> TensorVariable:
     checks, value = begin("flip", x)
     return finish(checks, slices.flip(value, to_axes(checks, axis, value.ndim)))
@@ -161,6 +165,7 @@ def _agreeing(checks: Checks, parts: list[Value], free_axis: int | None) -> list
     return parts
 
 
+@hints_keywords
 def concatenate(arrays: Sequence[TensorLike], axis: int | None = 0) -> TensorVariable:
     if axis is None:
         return concatenate([flatten(x) for x in arrays])
@@ -169,6 +174,7 @@ def concatenate(arrays: Sequence[TensorLike], axis: int | None = 0) -> TensorVar
     return finish(checks, slices.concatenate(_agreeing(checks, parts, axis), axis))
 
 
+@hints_keywords
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> TensorVariable:
     checks, parts = _parts("stack", arrays)
     axis = to_axis(checks, operator.index(axis), parts[0].ndim + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from scanengine.graph.origin import current_origin, inherit
 from scanengine.graph.sizes import Dim, as_atom
 from scanengine.ops.annotations import alias, mention
 from scanengine.ops.leaves import from_size
+from scanengine.tensor._hints import missing_method, static_hint
 from scanengine.tensor._services import services
 
-_ARRAY_LIKE = (bool, int, float, np.generic, np.ndarray, list, tuple)
 _NOT_AN_ARRAY = "a symbolic value is not a NumPy array; use the functions of scanengine.tensor, or `eval`"
 
 
@@ -65,7 +65,7 @@ def _operators(name: str) -> tuple[Callable[[TensorVariable, Any], TensorVariabl
 
 
 def _is_operand(x: Any) -> bool:
-    return isinstance(x, (TensorVariable, *_ARRAY_LIKE))
+    return isinstance(x, int | float | list | tuple) or hasattr(type(x), "__array__")
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:
@@ -80,6 +80,7 @@ class TensorVariable:
     """A symbolic array. Make one with `tensor`, `constant` or an operation on others."""
 
     __hash__ = object.__hash__
+    __pandas_priority__ = 10_000  # so that a Series on the left of an operator leaves it to the variable
 
     def __init__(self, value: Value, *, weak: bool = False) -> None:
         # Each variable has a value of its own, or grad could not tell `x` from `x.reshape(x.shape)`.
@@ -111,7 +112,7 @@ class TensorVariable:
 
     @property
     def size(self) -> TensorVariable:
-        return self.shape.prod()
+        return _Size(self.shape.prod()._value, weak=True) if self.ndim else self.shape.prod()
 
     @property
     def T(self) -> TensorVariable:
@@ -188,6 +189,9 @@ class TensorVariable:
     def __divmod__(self, other: Any) -> tuple[TensorVariable, TensorVariable]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[TensorVariable, TensorVariable]:
+        return other // self, other % self
+
     def __eq__(self, other: object) -> TensorVariable:  # type: ignore[override]
         return _Comparison(self, other, equal=True) if _is_operand(other) else NotImplemented
 
@@ -217,7 +221,7 @@ class TensorVariable:
         if (number := self._known_integer()) is None:
             raise TypeError(
                 "a symbolic value is not a Python integer; "
-                "loop with `scan`, and index an array with `T.as_tensor(array)[i]`"
+                "loop with `scan`, and index an array with `T.as_tensor(array)[i]`" + static_hint(self._value)
             )
         return number
 
@@ -225,15 +229,22 @@ class TensorVariable:
         raise TypeError(
             "a symbolic value is neither true nor false until the function runs; "
             "use `T.where(condition, a, b)` or `se.ifelse` for `if`, and `&`, `|`, `~` for `and`, `or`, `not`"
+            + static_hint(self._value)
         )
 
     def __float__(self) -> float:
         if (number := self._known_integer()) is None:
-            raise TypeError("a symbolic value is not a Python number; use T.exp and its like for math.exp")
+            raise TypeError(
+                "a symbolic value is not a Python number; use T.exp and its like for math.exp"
+                + static_hint(self._value)
+            )
         return float(number)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        raise TypeError(_NOT_AN_ARRAY)
+        raise TypeError(
+            f"{_NOT_AN_ARRAY}; for `np.array([[x, 1]])` write `T.as_tensor([[x, 1]])` or `T.stack`, "
+            "and for `series @ x` or `masked + x` write `T.matmul(series, x)` or `T.add(masked, x)`"
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """``np.tanh(x)`` is ``T.tanh(x)``. An operator with an ndarray on its left comes here too."""
@@ -245,6 +256,11 @@ class TensorVariable:
         """``np.sum(x)`` is ``T.sum(x)``. Other functions go their usual way, mostly to `__array__`."""
         is_ours = function.__module__ == "numpy" and function.__name__ in tensor.__all__
         return (getattr(tensor, function.__name__) if is_ours else function.__wrapped__)(*args, **kwargs)
+
+    if not TYPE_CHECKING:  # or every name would pass for an attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(missing_method(name, tensor.__all__))
 
     def __copy__(self) -> TensorVariable:
         return self  # it never changes
@@ -263,6 +279,13 @@ class TensorVariable:
         return size if isinstance(size, int) else None
 
 
+class _Size(TensorVariable):
+    """``x.size``, which in PyTorch is a method."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("`x.size` is the number of elements; write `x.shape` or `x.shape[axis]`")
+
+
 class _Comparison(TensorVariable):
     """``a == b``, built only when it is used, so that finding a variable in a list checks no shapes."""
 
@@ -279,7 +302,7 @@ class _Comparison(TensorVariable):
 
     def __getattr__(self, name: str) -> Value:
         if name != "_value":
-            raise AttributeError(f"'TensorVariable' object has no attribute {name!r}")
+            raise AttributeError(missing_method(name, tensor.__all__))
         return self._build()
 
     def __bool__(self) -> bool:

@@ -126,7 +126,7 @@ def _merge_scopes(values: Iterable[Value]) -> frozenset[Scope]:
 class Value:
     """One result of a node. Values compare by identity."""
 
-    __slots__ = ("_size", "dtype", "index", "name", "node", "shape", "shown")
+    __slots__ = ("__weakref__", "_size", "dtype", "index", "name", "node", "shape", "shown")
     __match_args__ = ("op", "inputs")
 
     def __init__(self, node: Node, index: int, dtype: DType, shape: Shape) -> None:

@@ -16,7 +16,9 @@ from scanengine.ops.movement import assume
 from scanengine.ops.scan import Carry
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
+from scanengine.shapecheck.promotion import promotion_note
 from scanengine.tensor._convert import common_dtype, converted
+from scanengine.tensor._narrowing import mark_state
 from scanengine.tensor._variable import TensorVariable
 
 _MAX_SHIFTED = 8
@@ -29,6 +31,7 @@ def as_state(title: str, new: TensorVariable, like: Value, code: Code, shape: Sh
         raise TypeError(
             f"{title} is {like.dtype}, but its new value is {new.dtype}; "
             f"start it as {new.dtype}, or cast the new value to {like.dtype}"
+            + promotion_note(new._value, like.dtype)
         )
     checks, shape = Checks(title, like, new._value), like.shape if shape is None else shape
     checks.same_shape(shape, new._value.shape, code)
@@ -63,6 +66,8 @@ class State:
         is_whole = self._depth == 1 or self._is_ring
         self._initials = [rows] if is_whole else [take_row(rows, row) for row in range(self._depth)]
         self._currents = [parameter(step.op.scope, *x.type, name=start.name) for x in self._initials]
+        for current in self._currents:
+            mark_state(current, rows)
         pasts = [self._unless_initial(rows, tap) if truncated else self._past(tap) for tap in given.taps]
         self.arguments = [TensorVariable(past, weak=self.kind.is_weak) for past in pasts]
 

@@ -27,6 +27,7 @@ from scanengine.ops.movement import assume
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import common_dtype, converted, occurrences
+from scanengine.tensor._narrowing import checked_cast
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -37,7 +38,10 @@ def inputs_of(roots: Sequence[Value]) -> list[Value]:
 def replacements_for(old: TensorVariable, new: TensorVariable) -> dict[Value, Value]:
     if not np.can_cast(common_dtype([TensorVariable(old._value), new]), old._value.dtype):
         raise TypeError(f"givens cannot replace {old!r} by {new!r}, whose dtype is wider")
-    return {value: converted(new, value.dtype) for value in occurrences(old)}
+    return {
+        value: converted(new, value.dtype) if new._weak else checked_cast(new._value, value.dtype)
+        for value in occurrences(old)
+    }
 
 
 def replace_values(

@@ -18,7 +18,6 @@ from scanengine.graph.sizes import (
 from scanengine.graph.walk import ancestors
 from scanengine.loops.protocol import Updates
 from scanengine.loops.states import as_state
-from scanengine.ops.elementwise import cast
 from scanengine.ops.exchange import in_turn
 from scanengine.ops.leaves import Input, Parameter, new_input
 from scanengine.runtime.givens import inputs_of, replace_values, replacements_for
@@ -26,6 +25,7 @@ from scanengine.sampling.stream import RandomStream
 from scanengine.shapecheck.errors import MissingInputError
 from scanengine.shapecheck.faults import Code
 from scanengine.tensor._convert import occurrences
+from scanengine.tensor._narrowing import checked_cast
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable
 
@@ -77,7 +77,10 @@ def close_over(
         value: given for old, new in givens.items() for value, given in replacements_for(old, new).items()
     }
     computed = {
-        old: cast(new, old.dtype) for x, new in arguments.items() for old in occurrences(x) if old is not new
+        old: checked_cast(new, old.dtype)
+        for x, new in arguments.items()
+        for old in occurrences(x)
+        if old is not new
     }
     if computed:
         rebuilt = replace_values([*roots, *replaced.values()], computed, list(arguments.values()))

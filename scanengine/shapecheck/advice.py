@@ -158,6 +158,19 @@ def _one_name(case: Case) -> Iterator[str]:
     yield "if the two are meant to be equal, declare them with one name"
 
 
+def _widen_the_array(case: Case) -> Iterator[str]:
+    wider = "float32" if case.operation == "float16" else "int64"
+    yield (
+        "a size or a Python integer takes the dtype of the array that it meets; "
+        f"widen the array first, with `.astype('{wider}')`"
+    )
+
+
+def _swap_two_axes(case: Case) -> Iterator[str]:
+    if case.operation == "transpose":
+        yield "transpose takes the new order of all the axes; to exchange two, write `x.swapaxes(a, b)`"
+
+
 _CLASHES = (Code.BROADCAST, Code.INNER_SIZES, Code.JOIN, Code.FIT, Code.NAMES_DIFFER)
 _RULES: list[tuple[Rule, tuple[Code, ...]]] = [
     (_array_too_short, _CLASHES),
@@ -172,6 +185,8 @@ _RULES: list[tuple[Rule, tuple[Code, ...]]] = [
     (_one_past_the_end, (Code.INDEX,)),
     (_argument_layout, (Code.ARGUMENT,)),
     (_until_of_many, (Code.RANK,)),
+    (_swap_two_axes, (Code.RANK,)),
+    (_widen_the_array, (Code.OVERFLOW,)),
     (_pad_the_output, (Code.OUTPUT_VARIES,)),
     (_one_name, (Code.NAMES_DIFFER,)),
 ]

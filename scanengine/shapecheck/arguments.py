@@ -11,6 +11,7 @@ from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import Origin, inherit
 from scanengine.graph.sizes import Atom, Shape, as_atom
 from scanengine.ops.leaves import new_input
+from scanengine.shapecheck.data import DataError, read_array
 from scanengine.shapecheck.faults import Code, Failure, Obligation
 from scanengine.shapecheck.report import error_for
 
@@ -37,7 +38,9 @@ def to_array(given: Any, declaration: Declaration, *, allow_downcast: bool) -> A
     is_python = type(given) in (bool, int, float, list, tuple, range)
     try:
         takes_dlpack = not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__")
-        array = np.from_dlpack(given) if takes_dlpack else np.asarray(given)
+        array = np.from_dlpack(given) if takes_dlpack else read_array(given, declaration.title)
+    except DataError:
+        raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise TypeError(f"{declaration.title} is not an array: {error}") from None
     if array.dtype.kind not in "biuf":

@@ -9,7 +9,9 @@ ReportedShape = tuple[int | str | None, ...]
 
 
 class ShapeError(ValueError):
-    """Shapes or indices that do not fit. For an index out of range it is also an IndexError.
+    """Shapes or indices that do not fit.
+
+    For an index out of range it is also an IndexError, and for an integer beyond its dtype an OverflowError.
 
     Attributes
     ----------
@@ -58,6 +60,10 @@ class ShapeError(ValueError):
 
 class ShapeIndexError(ShapeError, IndexError):
     """An index out of range."""
+
+
+class ShapeOverflowError(ShapeError, OverflowError):
+    """A size or a Python integer that does not fit the dtype that it meets."""
 
 
 class MissingInputError(ValueError):

@@ -34,10 +34,11 @@ class Code(Enum):
     SEQUENCE_LENGTHS = "S017"  # the two lengths
     NAMES_DIFFER = "S018"  # the two dims
     TOO_MANY_INDICES = "S019"  # none
+    OVERFLOW = "S020"  # the integer, and the least and the most that the dtype takes
     NOT_FINITE = "F001"  # 1 for an infinity, 2 for a NaN
 
 
-ACCESSES = (Code.INDEX, Code.EMPTY_REDUCTION)
+ACCESSES = (Code.INDEX, Code.EMPTY_REDUCTION, Code.OVERFLOW)
 """Faults that count only where they are reached. The ops behind them are safe to run regardless."""
 
 LoopTitle = tuple[str | None, str, int, int]

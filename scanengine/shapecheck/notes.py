@@ -72,6 +72,10 @@ def _particulars(case: Case) -> Iterator[str]:
         yield f"these are arrays {first} and {second} of {len(operands)}"
     elif case.code is Code.RESHAPE:
         yield from _element_counts(case)
+    elif case.code is Code.OVERFLOW:
+        dims = (leaf for leaf in leaves(case.failure.details) if isinstance(leaf, Dim))
+        for binder in filter(None, map(case.provenance.binder, dims)):
+            yield f"it comes from {_declaration(case, binder)}"
     elif is_name_clash(case):
         earlier = operands[0]
         yield (

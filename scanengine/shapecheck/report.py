@@ -12,11 +12,17 @@ from scanengine.graph.sizes import Size, Substitution
 from scanengine.shapecheck import notes, verbose, wording
 from scanengine.shapecheck.advice import advice
 from scanengine.shapecheck.case import Case, dim_name
-from scanengine.shapecheck.errors import ShapeError, ShapeIndexError
+from scanengine.shapecheck.errors import ShapeError, ShapeIndexError, ShapeOverflowError
 from scanengine.shapecheck.faults import Code, Failure
 from scanengine.shapecheck.render import Mark, Report, render
 from scanengine.shapecheck.source import Expression
 from scanengine.shapecheck.verbose import Evidence, Stored
+
+_KINDS: dict[Code, type[ShapeError]] = {
+    Code.INDEX: ShapeIndexError,
+    Code.TOO_MANY_INDICES: ShapeIndexError,
+    Code.OVERFLOW: ShapeOverflowError,
+}
 
 
 def error_for(
@@ -47,7 +53,7 @@ def error_for(
     )
     if case.code is Code.NOT_FINITE:
         return FloatingPointError(message)
-    kind = ShapeIndexError if case.code in (Code.INDEX, Code.TOO_MANY_INDICES) else ShapeError
+    kind = _KINDS.get(case.code, ShapeError)
     shapes = tuple(tuple(map(_reported, operand.shape)) for operand in case.operands)
     return kind(message, case.code.value, failure.phase, failure.steps, shapes, case.origin.user_frames())
 

@@ -35,7 +35,7 @@ def headline(case: Case) -> str:
         case Code.JOIN, _, _:
             return f"cannot {operation} {listed([case.shape(x.shape) for x in _unlike(case)])}"
         case Code.STATE, [before, after], _:
-            return f"{operation} has shape {before}, but the step returns {after} for it"
+            return f"{operation} has shape {before}, but the step returns {after} for it{_growth(case)}"
         case Code.TAPS, [shape], [_, needed]:
             return f"the taps of {operation} need {counted(needed, 'initial row')}, but it starts as {shape}"
         case Code.N_STEPS, _, [steps]:
@@ -74,6 +74,8 @@ def headline(case: Case) -> str:
             )
         case Code.TOO_MANY_INDICES, [shape, *_], _:
             return f"too many indices for an array of shape {shape}"
+        case Code.OVERFLOW, _, [number, low, high]:
+            return f"the integer {number} does not fit {operation}, which takes {low} to {high}"
         case Code.NOT_FINITE, [shape], [level]:
             return _not_finite(case, "an infinity" if level == "1" else "a NaN", shape)
     against = f": {numbers[0]} against {numbers[1]}" if len(numbers) == 2 else ""
@@ -84,6 +86,16 @@ def _unlike(case: Case) -> Sequence[Operand]:
     """Of many arrays to join, the first and one that does not fit it."""
     first, *others = case.operands
     return case.suspects or [first, *[x for x in others if x.value.ndim != first.value.ndim][:1]]
+
+
+def _growth(case: Case) -> str:
+    """How a state changes, where its sizes are not numbers yet."""
+    if len(case.details) != 2 or all(isinstance(size, int) for size in case.details):
+        return ""
+    change = case.details[1] - case.details[0]
+    if not isinstance(change, int):
+        return ""
+    return f": axis {case.suspects[0].axis} {'grows' if change > 0 else 'shrinks'} by {abs(change)}"
 
 
 def _demanded(case: Case) -> list[Size]:

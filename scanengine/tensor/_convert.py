@@ -11,19 +11,22 @@ import numpy as np
 
 from scanengine import tensor
 from scanengine._config import config
-from scanengine.graph.node import DType, Value
+from scanengine.graph.node import Array, DType, Value
 from scanengine.graph.sizes import Shape, Size, less
 from scanengine.ops import leaves
 from scanengine.ops.annotations import unannotated
 from scanengine.ops.elementwise import cast
 from scanengine.ops.gather import take_row
 from scanengine.ops.movement import full
+from scanengine.shapecheck.data import read_array, refuse_masked
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
+from scanengine.tensor._narrowing import checked_cast, is_rounded, mark_defaulted, warn, warn_if_rounded
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 
 TensorLike: TypeAlias = Any
 """A variable, an array, a number, or nested lists of those."""
+_CONSTANT = "a constant"
 
 
 class _Number(TensorVariable):
@@ -62,6 +65,8 @@ class _Literal(_Number):
 def to_dtype(dtype: Any) -> DType:
     """`dtype` in native byte order. None, and Theano's ``"floatX"``, mean ``config.floatX``."""
     is_default = dtype is None or (isinstance(dtype, str) and dtype == "floatX")
+    if isinstance(dtype, int | TensorVariable):
+        raise TypeError(f"{dtype!r} is not a dtype; a shape is one argument, as in T.zeros((2, 3))")
     result: DType = np.dtype(config.floatX if is_default else dtype)
     if result.kind not in "biuf" or result.itemsize > 8:
         raise TypeError(
@@ -74,23 +79,43 @@ def holds_variables(x: Any) -> bool:
     return isinstance(x, TensorVariable) or (isinstance(x, list | tuple) and any(map(holds_variables, x)))
 
 
+def _holds_float64(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return not {int, float}.issuperset(map(type, x)) and any(map(_holds_float64, x))
+    return bool(getattr(x, "dtype", None) == "float64")
+
+
+def read_numbers(given: Any, title: str) -> tuple[Array, bool]:
+    """`given` as an array, and whether that took ``floatX``, as Python's floats and lists of floats do."""
+    array = read_array(given, title)
+    if array.dtype.kind in "OSU" and not isinstance(given, np.ndarray):
+        raise TypeError(f"expected a variable, an array or numbers, not {reprlib.repr(given)}")
+    takes_default = array.dtype.kind == "f" and (type(given) is float or isinstance(given, list | tuple))
+    dtype = to_dtype(None if takes_default else array.dtype)
+    if takes_default and _holds_float64(given) and is_rounded(array, dtype):
+        warn(f"a list takes the default dtype, so its float64 values are rounded to {dtype}; pass an array")
+    return array.astype(dtype, copy=False), takes_default
+
+
 def constant(value: Any, name: str | None = None, dtype: Any = None) -> TensorVariable:
     """A copy of `value`. An array keeps its dtype, a list of floats takes ``floatX``, a number is weak."""
     if type(value) in (bool, int, float) and dtype is None:
         result: TensorVariable = _Number(value)
+    elif dtype is None:
+        array, takes_default = read_numbers(value, _CONSTANT)
+        result = _from_array(array)
+        if takes_default:
+            mark_defaulted(result._value)
     else:
-        array = np.asarray(value, None if dtype is None else to_dtype(dtype))
-        if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
-            raise TypeError(f"expected a variable, an array or numbers, not {reprlib.repr(value)}")
-        takes_default = dtype is None and array.dtype.kind == "f" and isinstance(value, list | tuple)
-        array = array.astype(to_dtype(None if takes_default else array.dtype), copy=False)
-        first = array.flat[:1]
-        is_uniform = array.size > 1 and array.tobytes() == first.tobytes() * array.size
-        result = TensorVariable(
-            full(array.shape, first[0], array.dtype) if is_uniform else leaves.constant(array)
-        )
+        result = _from_array(read_array(value, _CONSTANT, to_dtype(dtype)))
     result.name = name
     return result
+
+
+def _from_array(array: Array) -> TensorVariable:
+    first = array.flat[:1]
+    is_uniform = array.size > 1 and array.tobytes() == first.tobytes() * array.size
+    return TensorVariable(full(array.shape, first[0], array.dtype) if is_uniform else leaves.constant(array))
 
 
 def as_tensor(x: TensorLike, name: str | None = None, dtype: Any = None) -> TensorVariable:
@@ -99,10 +124,11 @@ def as_tensor(x: TensorLike, name: str | None = None, dtype: Any = None) -> Tens
         x, dtype = [], dtype or "int64"
     if not holds_variables(x):
         return constant(x, name, dtype)
-    result: TensorVariable = x if isinstance(x, TensorVariable) else tensor.stack(x)
-    if dtype is None or to_dtype(dtype) == result._value.dtype:
-        return result
-    return TensorVariable(converted(result, to_dtype(dtype)))
+    if not isinstance(x, TensorVariable):
+        return tensor.stack(x if dtype is None else [as_tensor(item, dtype=dtype) for item in x])
+    if dtype is None or to_dtype(dtype) == x._value.dtype:
+        return x
+    return TensorVariable(converted(x, to_dtype(dtype)))
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> TensorVariable:
@@ -114,7 +140,8 @@ def operand(x: TensorLike) -> TensorVariable:
     """`x` as the operand of arithmetic, where a list of floats is float64, as it is to NumPy."""
     if type(x) in (bool, int, float):
         return _Literal(x)
-    return as_tensor(np.asarray(x) if isinstance(x, list | tuple) and x and not holds_variables(x) else x)
+    is_list = isinstance(x, list | tuple) and x and not holds_variables(x)
+    return as_tensor(read_array(x, _CONSTANT) if is_list else x)
 
 
 def to_value(x: TensorLike) -> Value:
@@ -145,7 +172,19 @@ def number_in(x: TensorVariable) -> bool | int | float | None:
 
 
 def converted(x: TensorVariable, dtype: DType) -> Value:
-    return x.written_as(dtype) if isinstance(x, _Number) else cast(x._value, dtype)
+    """`x` as `dtype`. As in NumPy, a weak integer must fit an integer dtype."""
+    if isinstance(x, _Number):
+        return x.written_as(dtype)
+    return checked_cast(x._value, dtype) if x._weak else cast(x._value, dtype)
+
+
+def stored(operation: str, x: TensorLike, target: Value) -> Value:
+    """`x` in the dtype of `target`, for an operation that writes it there."""
+    part, is_list = operand(x), isinstance(x, list | tuple)
+    if not part._weak and (not is_list or _holds_float64(x)):
+        warn_if_rounded(operation, part._value, target)
+    # The Python numbers of a list are weak, each on its own.
+    return as_tensor(x, dtype=target.dtype)._value if is_list else converted(part, target.dtype)
 
 
 def promotion_type(x: TensorVariable) -> Any:
@@ -162,6 +201,7 @@ def common_dtype(variables: Iterable[TensorVariable]) -> DType:
 def to_size(checks: Checks, x: Any, what: str = "a size") -> Size:
     """An integer, or an integer scalar variable, as a size."""
     if not isinstance(x, TensorVariable):
+        refuse_masked(x, what)
         try:
             return operator.index(x)
         except TypeError:

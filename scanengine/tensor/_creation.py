@@ -20,42 +20,63 @@ from scanengine.tensor._convert import (
     common_dtype,
     converted,
     finish,
+    number_in,
+    operand,
+    stored,
     to_dtype,
     to_shape,
     to_size,
 )
+from scanengine.tensor._hints import hints_keywords
+from scanengine.tensor._narrowing import mark_defaulted
 from scanengine.tensor._variable import TensorVariable
 
 
+@hints_keywords
 def full(shape: Any, fill_value: TensorLike, dtype: Any = None) -> TensorVariable:
     """An array of `shape`, filled by broadcasting `fill_value`, whose dtype is the default."""
-    fill = as_tensor(fill_value)
+    fill = as_tensor(fill_value) if dtype is None else operand(fill_value)
     value = fill._value if dtype is None else converted(fill, to_dtype(dtype))
     checks = Checks("full", *([value] if value.ndim else []))
-    return finish(checks, checks.fit(value, to_shape(checks, shape)))
+    result = finish(checks, checks.fit(value, to_shape(checks, shape)))
+    return defaulted(result, dtype) if isinstance(number_in(fill), float) else result
 
 
+def defaulted(x: TensorVariable, dtype: Any) -> TensorVariable:
+    """`x`, a new array for which the user wrote `dtype`."""
+    if dtype is None:
+        mark_defaulted(x._value)
+    return x
+
+
+@hints_keywords
 def zeros(shape: Any, dtype: Any = None) -> TensorVariable:
-    return full(shape, 0, to_dtype(dtype))
+    return defaulted(full(shape, 0, to_dtype(dtype)), dtype)
 
 
+@hints_keywords
 def ones(shape: Any, dtype: Any = None) -> TensorVariable:
-    return full(shape, 1, to_dtype(dtype))
+    return defaulted(full(shape, 1, to_dtype(dtype)), dtype)
 
 
+@hints_keywords
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> TensorVariable:
     x = as_tensor(x)
-    checks = Checks(
-        "full_like", fill := converted(as_tensor(fill_value), to_dtype(dtype or x.dtype)), x._value
-    )
+    if dtype is None:
+        fill = stored("full_like", fill_value, x._value)
+    else:
+        fill = converted(operand(fill_value), to_dtype(dtype))
+    checks = Checks("full_like", fill, x._value)
     checks.mention(x._value)
     return finish(checks, checks.fit(fill, x._value.shape))
 
 
+@hints_keywords
 def zeros_like(x: TensorLike, dtype: Any = None) -> TensorVariable:
     return full_like(x, 0, dtype)
 
 
+@hints_keywords
 def ones_like(x: TensorLike, dtype: Any = None) -> TensorVariable:
     return full_like(x, 1, dtype)
 
@@ -82,6 +103,7 @@ def _float_count(checks: Checks, *bounds: TensorVariable) -> TensorVariable | in
     return math.ceil((last - first) / stride)
 
 
+@hints_keywords
 def arange(
     start: TensorLike, stop: TensorLike = None, step: TensorLike = 1, dtype: Any = None
 ) -> TensorVariable:
@@ -105,4 +127,7 @@ def arange(
         length = steps_between(*sizes)
         first, _, stride = (_elementwise.cast(x, "int64") for x in bounds)
     result = add(first._value, multiply(cast(leaves.iota(length), first._value.dtype), stride._value))
-    return finish(checks, cast(result, default if dtype is None else to_dtype(dtype)))
+    if dtype is not None and bounds[0]._weak:
+        checks.mention(converted(bounds[0], to_dtype(dtype)))  # NumPy lets only later elements wrap round
+    numbers = finish(checks, cast(result, default if dtype is None else to_dtype(dtype)))
+    return numbers if any(x._value.is_float and not x._weak for x in bounds) else defaulted(numbers, dtype)

@@ -19,11 +19,14 @@ from scanengine.tensor._convert import (
     common_dtype,
     converted,
     finish,
+    holds_variables,
     literal_in,
+    number_in,
     operand,
     promotion_type,
     to_dtype,
 )
+from scanengine.tensor._narrowing import FLOAT16_LIMIT, fitting, integer_range, warn
 from scanengine.tensor._variable import TensorVariable
 
 Unary = Callable[[TensorLike], TensorVariable]
@@ -36,6 +39,17 @@ def _apply(name: str, function: str, operands: list[TensorVariable], dtypes: lis
     result = elementwise(function, *checks.broadcast(values))
     is_weak = all(x._weak for x in operands[function == "where" :]) and not result.ndim
     return finish(checks, result, weak=is_weak)
+
+
+def _finite_in_float16(x: TensorVariable) -> TensorVariable:
+    """``h / n`` is 0 if the integer `n` becomes an infinity. NumPy warns of that, which a kernel cannot."""
+    if not x._weak or x._value.is_float:
+        return x
+    if (number := number_in(x)) is None:
+        return TensorVariable(fitting(x._value, primitives.FLOAT16), weak=True)
+    if abs(number) > FLOAT16_LIMIT:
+        warn(f"overflow: {number} is an infinity in float16; cast the other operand to float32")
+    return x
 
 
 def _like_ufunc(ufunc: np.ufunc, function: str | None = None) -> Callable[..., TensorVariable]:
@@ -52,6 +66,8 @@ def _like_ufunc(ufunc: np.ufunc, function: str | None = None) -> Callable[..., T
             raise TypeError(
                 f"{function} is not defined for {' and '.join(x.dtype for x in operands)}"
             ) from None
+        if dtypes[0] == primitives.FLOAT16 and function not in ("minimum", "maximum"):
+            operands = [_finite_in_float16(x) for x in operands]
         return _apply(function, function, operands, dtypes)
 
     call.__name__ = call.__qualname__ = function
@@ -156,8 +172,9 @@ greater_equal = _comparison("greater_equal", "less_equal", swapped=True)
 
 
 def cast(x: TensorLike, dtype: Any) -> TensorVariable:
-    """`x` as `dtype`."""
-    return TensorVariable(converted(operand(x), to_dtype(dtype)))
+    """`x` as `dtype`. As with NumPy's ``astype``, an integer that does not fit wraps round."""
+    x, dtype = operand(x), to_dtype(dtype)
+    return TensorVariable(primitives.cast(x._value, dtype) if number_in(x) is None else converted(x, dtype))
 
 
 def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> TensorVariable:
@@ -169,8 +186,11 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> TensorVariable
 
 def power(x: TensorLike, y: TensorLike) -> TensorVariable:
     """Elementwise ``x ** y``."""
+    if type(y) is float and y == 0.5:  # NumPy takes the root too, which differs from `pow` at -0.0 and -inf
+        base = operand(x)
+        return _apply("power", "sqrt", [base], [common_dtype([base, operand(y)])])
     result = _power(x, y)
-    if not result._value.is_float and not isinstance(y, TensorVariable) and np.any(np.less(y, 0)):
+    if not result._value.is_float and not holds_variables(y) and np.any(np.less(y, 0)):
         raise ValueError("integers to negative integer powers are not allowed; cast to a float first")
     return result
 
@@ -212,12 +232,24 @@ def clip(
     result = positive(x)
     for bound, is_beyond in ((a_min, less), (min, less), (a_max, greater), (max, greater)):
         if bound is not None:
-            bound = operand(bound)
+            bound = _within_reach(operand(bound), result, is_lower=is_beyond is less)
             takes_bound = is_beyond(result, bound)
             if (number := literal_in(bound)) is None or math.isnan(number):
                 takes_bound = takes_bound | isnan(bound)
             result = where(takes_bound, bound, result)
     return result
+
+
+def _within_reach(bound: TensorVariable, x: TensorVariable, *, is_lower: bool) -> TensorVariable:
+    """A weak integer `bound` that no element of `x` can pass need not fit their dtype."""
+    dtype = x._value.dtype
+    if not bound._weak or bound._value.dtype.kind != "i" or dtype.kind not in "iu" or dtype == INDEX:
+        return bound
+    low, high = integer_range(dtype)
+    limit = low if is_lower else min(high, integer_range(INDEX)[1])
+    if (number := literal_in(bound)) is not None:
+        return operand(max(number, limit) if is_lower else min(number, limit))
+    return maximum(bound, limit) if is_lower else minimum(bound, limit)
 
 
 def relu(x: TensorLike, alpha: TensorLike = 0) -> TensorVariable:

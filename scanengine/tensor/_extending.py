@@ -22,14 +22,15 @@ from scanengine.tensor._convert import (
     TensorLike,
     as_tensor,
     begin,
-    converted,
     finish,
     holds_variables,
     is_sequence,
+    stored,
     to_axis,
     to_shape,
     to_sizes,
 )
+from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._positions import repeated_positions
 from scanengine.tensor._shapes import flatten
 from scanengine.tensor._shapes import reshape as reshape_variable
@@ -55,6 +56,7 @@ def tile(x: TensorLike, reps: Any) -> TensorVariable:
     return finish(checks, _copies(value, (1,) * (value.ndim - len(counts)) + counts, (1,) * value.ndim))
 
 
+@hints_keywords
 def repeat(x: TensorLike, repeats: TensorLike, axis: int | None = None) -> TensorVariable:
     """Each element along `axis` several times: one count for all, or a vector with one for each.
 
@@ -112,6 +114,7 @@ def _continued(x: Value, axis: int, mode: str, first: Size, length: Size) -> Val
     return gather(x, axis, [_SOURCES[mode](positions, x.shape[axis])])
 
 
+@hints_keywords
 def roll(x: TensorLike, shift: Any, axis: Any = None) -> TensorVariable:
     """Move elements `shift` places along `axis`. Those that pass the end come in at the start."""
     x = as_tensor(x)
@@ -140,7 +143,7 @@ def _for_each_end(given: Any, ndim: int, what: str) -> list[list[Any]]:
 
 def _padded_with(checks: Checks, x: Value, widths: list[Shape], given: Any) -> Value:
     def filler(number: TensorLike, shape: Shape) -> Value:
-        return checks.fit(converted(as_tensor(number), x.dtype), shape)
+        return checks.fit(stored("pad", number, x), shape)
 
     if not (is_sequence(given)):
         shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))

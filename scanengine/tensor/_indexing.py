@@ -16,17 +16,18 @@ from scanengine.ops.gather import gather, scatter
 from scanengine.ops.leaves import INDEX, constant
 from scanengine.ops.movement import broadcast, reshape, transpose, zeros_like
 from scanengine.ops.slices import Span, Window, set_slice, take_slice, whole
+from scanengine.shapecheck.data import read_array
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import (
     TensorLike,
     as_tensor,
     common_dtype,
-    converted,
     finish,
     holds_variables,
     number_in,
     operand,
+    stored,
     to_size,
 )
 from scanengine.tensor._creation import steps_between
@@ -71,14 +72,14 @@ def _from_mask(mask: TensorVariable, given: Any) -> list[_Index]:
     if holds_variables(given):
         positions = true_positions(mask._value)
     else:
-        positions = [constant(each, INDEX) for each in np.nonzero(given)]
+        positions = [constant(each, INDEX) for each in np.nonzero(np.asarray(given))]
     return [_Index(each, mask._value, axis) for axis, each in enumerate(positions)]
 
 
 def _indices(entry: Any) -> list[_Index]:
     """An entry that is no slice, as an index for each axis that it addresses."""
     if not isinstance(entry, TensorVariable) and not (isinstance(entry, list | tuple) and len(entry)):
-        entry = np.asarray(entry, INDEX if isinstance(entry, list | tuple) else None)
+        entry = read_array(entry, "an index", INDEX if isinstance(entry, list | tuple) else None)
     variable = as_tensor(entry) if not isinstance(entry, np.ndarray) or entry.dtype.kind in "biuf" else None
     if variable is not None and variable.ndim and variable.dtype == "bool":
         return _from_mask(variable, entry)
@@ -231,7 +232,7 @@ def _write(name: str, target: TensorVariable, new: TensorLike, *, adds: bool) ->
         )
     checks = Checks(name, target._value, part._value)
     checks.mention(target._value)
-    value = converted(part, base.dtype)
+    value = stored(name, new, base)
     while value.ndim > target.ndim:  # NumPy allows extra leading axes of length 1
         checks.equal(value.shape[0], 1, Code.FIT, (None, part.ndim - value.ndim))
         value = reshape(value, value.shape[1:])

@@ -13,6 +13,7 @@ from scanengine.ops.movement import broadcast, full, move_axes, reshape
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, begin, finish, to_axes, to_dtype, to_shape, to_size
+from scanengine.tensor._creation import defaulted
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -31,7 +32,7 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> TensorVariable:
     checks = Checks("eye")
     shape = to_shape(checks, (N, N if M is None else M))
     is_on = elementwise("equal", _offsets(*shape), from_size(to_size(checks, k, "k")))
-    return finish(checks, cast(is_on, to_dtype(dtype)))
+    return defaulted(finish(checks, cast(is_on, to_dtype(dtype))), dtype)
 
 
 def diagonal(x: TensorLike, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> TensorVariable:

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from scanengine._config import config
 from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import current_origin
 from scanengine.graph.printing import titled
 from scanengine.ops.leaves import Input, new_input
 from scanengine.shapecheck.arguments import Declaration, bind_dims, to_array
-from scanengine.tensor._convert import to_dtype
+from scanengine.tensor._convert import read_numbers
 from scanengine.tensor._inputs import DeclaredShape, declared
+from scanengine.tensor._narrowing import mark_defaulted
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -112,12 +112,13 @@ def shared(
     """
     if isinstance(value, TensorVariable):
         raise TypeError("a shared variable is made from numbers, not from a symbolic value")
-    array = np.asarray(value)
-    is_python_float = array.dtype.kind == "f" and type(value) in (float, list, tuple)
-    dtype = to_dtype(config.floatX if is_python_float else array.dtype)
+    array, takes_default = read_numbers(value, titled("shared variable", name))
+    dtype = array.dtype
     sizes = array.shape if shape is None else declared(shape)
     variable = SharedVariable(new_input(dtype, sizes, None if name is None else str(name), Storage(array)))
-    variable.set_value(array.astype(dtype, copy=False), borrow=borrow)
+    variable.set_value(array, borrow=borrow)
+    if takes_default:
+        mark_defaulted(variable._value)
     return variable
 
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.node import Value, apply
-from scanengine.graph.sizes import Shape, Size, at_most, less, maximum, minimum, select
-from scanengine.ops.annotations import Clamped
+from scanengine.graph.node import Value
+from scanengine.graph.sizes import Size, at_most, less, maximum, minimum, select
 from scanengine.ops.elementwise import cast, common_shape, elementwise
-from scanengine.ops.gather import gather, scatter
 from scanengine.ops.leaves import INDEX, constant
-from scanengine.ops.movement import broadcast, reshape, transpose, zeros_like
-from scanengine.ops.slices import Span, Window, set_slice, take_slice, whole
+from scanengine.ops.movement import broadcast, reshape
+from scanengine.ops.slices import Span, whole
 from scanengine.shapecheck.data import read_array
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
@@ -32,9 +29,9 @@ from scanengine.tensor._convert import (
 )
 from scanengine.tensor._creation import steps_between
 from scanengine.tensor._positions import true_positions
+from scanengine.tensor._routes import Bounds, Route, Selection
 from scanengine.tensor._variable import TensorVariable
 
-Bounds = tuple["Size | None", "Size | None", "Size | None"]
 _FAR = 2**62
 
 
@@ -105,45 +102,6 @@ def _entries(checks: Checks, key: Any, ndim: int) -> list[Any]:
     return [*entries[:at], *[slice(None)] * missing, *entries[at:]]
 
 
-@dataclass(frozen=True)
-class _Route:
-    """How a key leads from an array to a part of it: reorder, gather, slice, reorder, reshape."""
-
-    order: tuple[int, ...]
-    axis: int
-    indices: tuple[Value, ...]
-    window: Window
-    bounds: tuple[Bounds, ...]
-    final_order: tuple[int, ...]
-    shape: Shape
-
-    def read(self, x: Value) -> Value:
-        gathered = self._gathered(transpose(x, self.order))
-        part = take_slice(gathered, self.window)
-        if asked := [bound for bounds in self.bounds for bound in bounds if bound is not None]:
-            written = tuple((a is not None, b is not None, c is not None) for a, b, c in self.bounds)
-            part = apply(Clamped(written), [part, gathered], asked)
-        return reshape(transpose(part, self.final_order), self.shape)
-
-    def write(self, x: Value, part: Value, *, adds: bool) -> Value:
-        lengths = [self.window[axis].length for axis in self.final_order]
-        part = transpose(reshape(part, lengths), _inverse(self.final_order))
-        x = transpose(x, self.order)
-        gathered = self._gathered(x)
-        if not self.indices:
-            return set_slice(x, self.window, part, adds=adds)
-        if self.window != whole(gathered.shape):
-            part = set_slice(zeros_like(gathered) if adds else gathered, self.window, part)
-        return transpose(scatter(x, self.axis, self.indices, part, adds=adds), _inverse(self.order))
-
-    def _gathered(self, x: Value) -> Value:
-        return gather(x, self.axis, self.indices) if self.indices else x
-
-
-def _inverse(order: tuple[int, ...]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
 def _bounds(checks: Checks, entry: slice) -> Bounds:
     def bound(x: Any) -> Size | None:
         size = None if x is None else to_size(checks, x, "a bound of a slice")
@@ -155,7 +113,7 @@ def _bounds(checks: Checks, entry: slice) -> Bounds:
     return bound(entry.start), bound(entry.stop), step
 
 
-def _route(checks: Checks, x: Value, key: Any) -> _Route:
+def _route(checks: Checks, x: Value, key: Any) -> Route:
     entries = _entries(checks, key, x.ndim)
     per_axis: list[Any] = [entry for entry in entries if isinstance(entry, slice | _Index)]
     indexed = [axis for axis, entry in enumerate(per_axis) if isinstance(entry, _Index)]
@@ -181,11 +139,13 @@ def _route(checks: Checks, x: Value, key: Any) -> _Route:
     index_axes = range(axis, axis + len(index_shape))
     others = [each for each in range(len(spans) + len(index_shape)) if each not in index_axes]
     lead = axis if together else 0
-    return _Route(
-        order=(*sliced[:axis], *indexed, *sliced[axis:]),
-        axis=axis,
-        indices=tuple(indices),
-        window=(*spans[:axis], *whole(index_shape), *spans[axis:]),
+    return Route(
+        Selection(
+            order=(*sliced[:axis], *indexed, *sliced[axis:]),
+            axis=axis,
+            indices=tuple(indices),
+            window=(*spans[:axis], *whole(index_shape), *spans[axis:]),
+        ),
         bounds=(*bounds[:axis], *[(None, None, None)] * len(index_shape), *bounds[axis:]),
         final_order=(*others[:lead], *index_axes, *others[lead:]),
         shape=(*sizes[:before], *index_shape, *sizes[before:]),

@@ -3,23 +3,55 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from scanengine.tensor._convert import TensorLike, as_tensor
+from scanengine.tensor._narrowing import warn
 from scanengine.tensor._shared import SharedVariable
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
+
+NOT_AN_OUTPUT = (
+    "this is the updates, and no array: scan returns a pair, (outputs, updates), so `scan(...)[-1]` is not "
+    "the last step; write `outputs, updates = se.scan(...)`, and use the two separately"
+)
 
 
 class Updates(dict[SharedVariable, TensorVariable]):
     """New values for shared variables. ``+`` joins them with another mapping, or with pairs."""
 
     def __add__(self, other: Any) -> Updates:
+        if isinstance(other, TensorVariable | numbers.Number | np.ndarray):
+            self._refuse()
         return read_updates([*self.items(), *read_updates(other).items()])
 
     __radd__ = __add__
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(NOT_AN_OUTPUT)
+
+    __array__ = __neg__ = __abs__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __missing__(self, key: Any) -> NoReturn:
+        raise KeyError(key if isinstance(key, TensorVariable) else NOT_AN_OUTPUT)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        is_of_arrays = not name.startswith("_") and hasattr(TensorVariable, name)
+        raise AttributeError(NOT_AN_OUTPUT if is_of_arrays else f"'Updates' object has no attribute {name!r}")
+
+
+def refuse_as_output(updates: Updates) -> None:
+    """For updates that are all that a function returns. As a dict of new values, they may be meant."""
+    if not updates:
+        raise TypeError(NOT_AN_OUTPUT)
+    warn(NOT_AN_OUTPUT)
 
 
 def read_updates(given: Any) -> Updates:
@@ -53,6 +85,8 @@ def as_list(given: Any) -> list[Any]:
 
 
 def _tapped(entry: Any, key: str, default: int) -> Tapped | None:
+    if isinstance(entry, Updates):
+        raise TypeError(NOT_AN_OUTPUT)
     if not isinstance(entry, Mapping):
         entry = {key: entry}
     if unknown := set(entry) - {key, "taps"}:

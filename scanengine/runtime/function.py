@@ -17,7 +17,7 @@ from scanengine.gpu.arrays import is_on_gpu
 from scanengine.graph.origin import current_origin
 from scanengine.graph.printing import titled
 from scanengine.graph.sizes import Atom
-from scanengine.loops.protocol import Updates, read_updates
+from scanengine.loops.protocol import Updates, read_updates, refuse_as_output
 from scanengine.lowering.backend import OutOfMemory
 from scanengine.ops.control import Fault
 from scanengine.runtime.devices import backend_for, to_argument
@@ -263,8 +263,8 @@ def function(
         layout, results = list, list(outputs)
     else:
         layout, results = (None, []) if outputs is None else (..., [outputs])
-    if any(isinstance(result, Updates) for result in results):
-        raise TypeError("scan returns a pair, (outputs, updates); give function the two separately")
+    if isinstance(outputs, Updates):
+        refuse_as_output(outputs)
     pairs = list(givens.items() if isinstance(givens, Mapping) else givens or ())
     replaced = variables_in([old for old, _ in pairs], "givens")
     written = close_over(

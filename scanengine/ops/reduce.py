@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,16 @@ import numpy as np
 
 from scanengine.graph.node import Array, DType, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape
-from scanengine.ops.elementwise import cast, elementwise, multiply, where, working_dtype
+from scanengine.ops.elementwise import add, cast, elementwise, multiply, where, working_dtype
+from scanengine.ops.leaves import constant
 from scanengine.ops.movement import broadcast
 from scanengine.ops.slices import flip
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 """The scalar function of each kind of reduction."""
+_FLOAT64 = np.dtype("float64")
+_SAFE_POWER = 1000
+"""Two to this power, and its inverse, are normal numbers in float64."""
 
 
 def identity_of(kind: str, dtype: DType) -> Array:
@@ -62,20 +67,65 @@ class Reduce(Op):
         return [where(is_best, elementwise("divide", cotangent, elementwise("maximum", ties, 1)), 0)]
 
     def _product_of_others(self, x: Value) -> Value:
-        def sum_of_others(y: Value) -> Value:
-            return elementwise("subtract", reduce("sum", y, self.axes), y)
+        """For each element, the product of all the others, even where that of all is out of range.
+
+        It is the whole product divided by the element, with the powers of two kept apart.
+        """
+        wide = cast(x, _FLOAT64)
+        size = elementwise("absolute", wide)
+        is_ordinary = elementwise("and", elementwise("less", 0, size), elementwise("less", size, math.inf))
+        ordinary = where(is_ordinary, wide, where(elementwise("less", wide, 0), constant(-1, _FLOAT64), 1))
+        exponents = elementwise("rint", _log2_of_size(ordinary))
+        mantissas = _scaled(ordinary, elementwise("negative", exponents))
+        mantissa, exponent = self._split_product(mantissas)
+        others = multiply(elementwise("divide", mantissa, mantissas), self._special_factor(wide))
+        return cast(_scaled(others, add(exponent, self._sum_of_others(exponents))), x.dtype)
+
+    def _split_product(self, mantissas: Value) -> tuple[Value, Value]:
+        """The product of numbers near 1 or -1, as one such number and a power of two."""
+        logarithms = _log2_of_size(mantissas)
+        exponent = elementwise("rint", reduce("sum", logarithms, self.axes))
+        # Multiplying is exact where it can be, but thousands of factors could still leave the range.
+        is_safe = elementwise(
+            "less", reduce("sum", elementwise("absolute", logarithms), self.axes), _SAFE_POWER
+        )
+        multiplied = reduce("prod", where(is_safe, mantissas, elementwise("sign", mantissas)), self.axes)
+        rest = elementwise("subtract", reduce("sum", where(is_safe, 0, logarithms), self.axes), exponent)
+        return multiply(multiplied, elementwise("exp2", rest)), exponent
+
+    def _special_factor(self, x: Value) -> Value:
+        """What the zeros, infinities and NaNs among the other elements multiply their product by."""
+
+        def others_that(holds: Value) -> Value:
+            return self._sum_of_others(cast(holds, x.dtype))
 
         is_zero = elementwise("equal", x, 0)
-        nonzero = where(is_zero, 1, x)
-        quotient = elementwise("divide", reduce("prod", nonzero, self.axes), nonzero)
-        other_zeros = sum_of_others(cast(is_zero, x.dtype))
+        zeros = others_that(is_zero)
         # One other zero makes the product 0, yet it still has a slope in that zero.
-        lone_zero = where(elementwise("equal", other_zeros, 1), sum_of_others(where(is_zero, x, 0)), 0)
-        return multiply(quotient, where(elementwise("equal", other_zeros, 0), 1, lone_zero))
+        lone_zero = where(elementwise("equal", zeros, 1), self._sum_of_others(where(is_zero, x, 0)), 0)
+        factor = where(elementwise("equal", zeros, 0), 1, lone_zero)
+        infinities = others_that(elementwise("equal", elementwise("absolute", x), math.inf))
+        factor = multiply(factor, where(elementwise("equal", infinities, 0), constant(1, x.dtype), math.inf))
+        return where(elementwise("equal", others_that(elementwise("not_equal", x, x)), 0), factor, math.nan)
+
+    def _sum_of_others(self, x: Value) -> Value:
+        return elementwise("subtract", reduce("sum", x, self.axes), x)
 
     @property
     def label(self) -> str:
         return f"{self.kind} over {list(self.axes)}"
+
+
+def _log2_of_size(x: Value) -> Value:
+    return elementwise("log2", elementwise("absolute", x))
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    """``x * 2**exponent`` for a whole `exponent`, by two factors that are each finite and not zero."""
+    exponent = elementwise("minimum", elementwise("maximum", exponent, -2 * _SAFE_POWER), 2 * _SAFE_POWER)
+    half = elementwise("floor", elementwise("multiply", exponent, 0.5))
+    rest = elementwise("subtract", exponent, half)
+    return multiply(multiply(x, elementwise("exp2", half)), elementwise("exp2", rest))
 
 
 @dataclass(frozen=True)

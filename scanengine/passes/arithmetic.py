@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from scanengine.graph.node import Value, apply
-from scanengine.ops.elementwise import Elementwise, elementwise, multiply
+from scanengine.ops.elementwise import Elementwise, elementwise, multiply, where
 from scanengine.ops.gather import Scatter
 from scanengine.ops.movement import (
     Broadcast,
@@ -79,10 +79,12 @@ def _power(x: Value, exponent: float) -> Value | None:
             return multiply(multiply(x, x), x)
         case 4:
             return multiply(square := multiply(x, x), square)
-        case 0.5:
+        case 0.5:  # as in NumPy, where an exponent that is the same throughout is a root and not `pow`
             return elementwise("sqrt", x)
         case -0.5:
-            return elementwise("divide", 1, elementwise("sqrt", x))
+            # Unlike a root, `pow` sees no sign in -0.0 and -inf.
+            root = elementwise("sqrt", where(elementwise("equal", x, -math.inf), math.inf, x))
+            return elementwise("divide", 1, elementwise("absolute", root))
         case -1 if x.is_float:
             return elementwise("divide", 1, x)
     return None

@@ -1,9 +1,11 @@
 import copy
+import dataclasses
 import gzip
 import importlib
 import pickle
 import pickletools
 import pkgutil
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,17 @@ import pytest
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.graph.node import Op
+from scanengine.graph.sizes import FORMULAS
 from scanengine.graph.walk import ancestors
 from scanengine.ops.control import Guard
+from scanengine.ops.reduce import COMBINERS
+from scanengine.ops.scalar_functions import FUNCTIONS
 from scanengine.runtime import pickling
+from scanengine.runtime.pickling import schema
+from scanengine.runtime.pickling.structs import Field, Struct
+from scanengine.shapecheck.faults import Code
 from tests.numeric import assert_same, breadth_device  # noqa: F401
 
-VERSION_1 = Path(__file__).with_name("version-1.pickle.gz")
-"""``(function, w, stream)`` of `sample`, from before it had a sum over ranks. Never write it again."""
 X = np.arange(8.0).reshape(4, 2) / 8
 
 
@@ -40,6 +46,21 @@ def sample():
     return se.function([x, at], outputs, updates={w: w - se.grad(cost, w)}), w, stream
 
 
+def variables():
+    """What `sample` lacks: a number, the options of loops, and gradients that are still to be taken."""
+    x, tenth = T.tensor("x", shape=("T", 2), dtype="float64"), T.constant(0.1, "tenth")
+
+    def last(**options):
+        return se.scan(lambda x_t, h: T.tanh(se.grad_clip(h, -0.5, 0.5) + x_t), x, x[0], **options)[0][-1]
+
+    def nested(row, h):
+        return se.ifelse(row[0] > 0.3, se.reduce(lambda e, h: h * e + 1, row, h)[0], h * tenth)
+
+    costs = [last(), last(go_backwards=True), last(truncate_gradient=2), last(checkpoint=2)]
+    costs += [se.reduce(nested, x, x[0])[0], se.distributed.all_sum(x[0] * se.disconnected_grad(x[1]))]
+    return x, tenth, [cost.sum() for cost in costs]
+
+
 def test_a_function_goes_on_from_where_it_was_saved(device):
     f, w, _ = sample()
     f(X, 0)
@@ -51,8 +72,15 @@ def test_a_function_goes_on_from_where_it_was_saved(device):
     assert g.device == device
 
 
-def test_a_file_of_version_1_still_opens():
-    f, w, stream = pickle.loads(gzip.decompress(VERSION_1.read_bytes()))
+def saved(name):
+    """Files that releases wrote. Never write one again."""
+    return pickle.loads(gzip.decompress(Path(__file__).with_name(f"{name}.pickle.gz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", ["version-1", "version-2"])
+def test_an_old_file_of_the_sample_still_opens(name, device):
+    """The first is from before the sample had a sum over ranks."""
+    f, w, stream = saved(name)
     fresh, fresh_w, fresh_stream = sample()
     assert_same([*f(X, 1).values(), w.get_value()], [*fresh(X, 1).values(), fresh_w.get_value()])
     assert stream.normal().eval() == fresh_stream.normal().eval()
@@ -60,15 +88,63 @@ def test_a_file_of_version_1_still_opens():
         f(X, 3)
 
 
-def test_every_op_has_a_name_in_the_format_and_a_place_in_the_sample():
+@pytest.mark.parametrize("name", ["version-1-variables", "version-2-variables"])
+def test_an_old_file_of_variables_can_still_be_differentiated(name, device):
+    def results(x, tenth, costs):
+        return se.function([x], [tenth * x, *costs, *(se.grad(cost, x) for cost in costs)])(X)
+
+    assert_same(results(*saved(name)), results(*variables()))
+
+
+def test_every_op_has_a_tag_in_the_format_and_a_place_in_the_sample():
     modules = [
         importlib.import_module(m.name) for m in pkgutil.iter_modules(se.ops.__path__, "scanengine.ops.")
     ]
     ops = {x for m in modules for x in vars(m).values() if isinstance(x, type) and issubclass(x, Op)}
-    assert ops - {Op, Guard} == set(pickling.OPS.values())
-    assert {type(node.op) for node in ancestors(sample()[0]._written.roots, bodies=True)} == set(
-        pickling.OPS.values()
-    )
+    tagged = {struct.kind for struct in schema.OPS.values()}
+    assert ops - {Op, Guard} == tagged
+    assert {type(node.op) for node in ancestors(sample()[0]._written.roots, bodies=True)} == tagged
+
+
+def test_no_attribute_is_left_out_by_accident():
+    parts = [x for x in vars(schema).values() if isinstance(x, Struct)]
+    for struct in (*schema.OPS.values(), *schema.RECORDS.values(), *parts):
+        attributes = {*getattr(struct.kind, "_fields", ())}
+        if dataclasses.is_dataclass(struct.kind):
+            attributes = {field.name for field in dataclasses.fields(struct.kind)}
+        assert attributes <= {*struct.unsaved, *(field.keyword for field in struct.fields.values())}
+
+
+def test_the_names_that_files_hold_are_kept():
+    functions = """cast where add subtract multiply divide negative floor_divide remainder power absolute sign
+    maximum minimum floor ceil trunc rint exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh
+    tanh arcsin arccos arctan arcsinh arccosh arctanh arctan2 hypot erf erfc sigmoid softplus equal not_equal
+    less less_equal and or xor invert left_shift right_shift"""
+    assert set(functions.split()) <= set(FUNCTIONS)
+    assert {"min", "max", "floor_divide", "less", "differ", "select", "stretched", "broadcast"} <= {*FORMULAS}
+    assert {"sum", "prod", "max", "min"} <= set(COMBINERS)
+    assert {"F001", *(f"S{number:03}" for number in range(1, 20))} <= {code.value for code in Code}
+
+
+def test_a_class_can_be_renamed_and_gain_a_field_with_no_new_version():
+    Then = namedtuple("Then", "axis")
+    Now = namedtuple("Now", "along exclusive")
+    then = Struct(Then, {"axis": Field("axis")})
+    now = Struct(Now, {"axis": Field("along"), "exclusive": Field("exclusive", default=False)})
+    assert now.read(then.write(Then(1), None)) == Now(along=1, exclusive=False)
+    assert now.read(now.write(Now(1, True), None)) == Now(along=1, exclusive=True)
+    with pytest.raises(ValueError, match=r"'exclusive'.*upgrade"):
+        then.read(now.write(Now(1, True), None))
+    with pytest.raises(ValueError, match=r"damaged.*'axis'"):
+        now.read({})
+
+
+@pytest.mark.parametrize(("table", "tag"), [(schema.OPS, "transpose"), (schema.RECORDS, "dim")])
+def test_a_tag_of_a_later_release_is_refused(monkeypatch, table, tag):
+    data = pickle.dumps(T.matrix().T)
+    monkeypatch.delitem(table, tag)
+    with pytest.raises(ValueError, match=rf"'{tag}'.*upgrade"):
+        pickle.loads(data)
 
 
 def test_a_graph_names_nothing_of_the_engine_but_its_loader():
@@ -80,9 +156,9 @@ def test_a_graph_names_nothing_of_the_engine_but_its_loader():
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(pickling, "VERSION", pickling.VERSION + 1)
-        saved = pickle.dumps(T.vector())
+        data = pickle.dumps(T.vector())
     with pytest.raises(ValueError, match="upgrade"):
-        pickle.loads(saved)
+        pickle.loads(data)
 
 
 def test_faults_are_reported_as_before():

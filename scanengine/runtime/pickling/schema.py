@@ -1,0 +1,258 @@
+"""The tables of the pickle format. The keys are tags, which never change; the rest names today's code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scanengine.graph import sizes as algebra
+from scanengine.graph.node import Array, DType, Node, Op, Scalar, Scope, TensorType, Value
+from scanengine.graph.origin import Frame, Origin, inherit
+from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
+from scanengine.ops import annotations as notes
+from scanengine.ops import control, elementwise, exchange, gather, leaves, movement, product, reduce, slices
+from scanengine.ops.scan import Carry, Feed, Scan, Stack
+from scanengine.runtime.pickling.structs import (
+    DTYPE,
+    RECORD,
+    SIZE,
+    SIZES,
+    VALUE,
+    VALUES,
+    Converted,
+    Field,
+    Fields,
+    Refer,
+    Struct,
+    optional,
+    too_new,
+    tuple_of,
+)
+from scanengine.runtime.written import Written
+from scanengine.shapecheck.faults import Code, Obligation
+from scanengine.tensor._convert import constant
+from scanengine.tensor._shared import SharedVariable, Storage, storage_of
+from scanengine.tensor._variable import TensorVariable
+
+# Ops.
+
+
+def _input(dtype: DType, shape: Shape, array: Array | None) -> Op:
+    storage = None if array is None else Storage(np.array(array, order="C"))
+    return leaves.Input(TensorType(dtype, shape), storage)
+
+
+def _constant(array: Array) -> Op:
+    return leaves.constant(array, np.dtype(array.dtype.name)).op
+
+
+CARRY = Struct(
+    Carry,
+    {
+        "current": Field("current", VALUE),
+        "initial": Field("initial", VALUE),
+        "next": Field("next", VALUE),
+    },
+)
+SEQUENCE = Struct(Feed, {"row": Field("row", VALUE), "source": Field("source", VALUE)})
+STACK = Struct(Stack, {"value": Field("value", VALUE), "residual": Field("is_residual")})
+
+OPS: dict[str, Struct] = {
+    "all sum": Struct(exchange.AllSum, {}),
+    "annotation": Struct(notes.Annotation, {}),
+    "assume": Struct(movement.Assume, {}),
+    "broadcast": Struct(movement.Broadcast, {}),
+    "clamped": Struct(notes.Clamped, {"written": Field("written")}),
+    "clip gradient": Struct(notes.ClipGradient, {"low": Field("low"), "high": Field("high")}),
+    "concat": Struct(slices.Concat, {"axis": Field("axis")}),
+    "cond": Struct(control.Cond, {}),
+    "constant": Struct(leaves.Constant, {"array": Field("array")}, _constant, unsaved=("key",)),
+    "elementwise": Struct(
+        elementwise.Elementwise, {"function": Field("function"), "dtype": Field("dtype", DTYPE)}
+    ),
+    "from size": Struct(leaves.FromSize, {}),
+    "gather": Struct(gather.Gather, {"axis": Field("axis")}),
+    "given gradient": Struct(notes.GivenGradient, {}),
+    "input": Struct(
+        leaves.Input,
+        {
+            "dtype": Field("dtype", DTYPE, get=lambda op: op.type.dtype),
+            "shape": Field("shape", SIZES, get=lambda op: op.type.shape),
+            "array": Field("array", get=lambda op: op.storage and op.storage.on_host()),
+        },
+        _input,
+        unsaved=("type", "storage"),
+    ),
+    "iota": Struct(leaves.Iota, {}),
+    "matmul": Struct(product.MatMul, {}, unsaved=("is_hoisted",)),
+    "parameter": Struct(leaves.Parameter, {"scope": Field("scope", RECORD), "dtype": Field("dtype", DTYPE)}),
+    "reduce": Struct(reduce.Reduce, {"kind": Field("kind"), "axes": Field("axes")}),
+    "refuse gradient": Struct(notes.RefuseGradient, {"reason": Field("reason")}),
+    "require": Struct(notes.Require, {"obligation": Field("obligation", RECORD)}),
+    "reshape": Struct(movement.Reshape, {}),
+    "running sum": Struct(reduce.RunningSum, {"axis": Field("axis")}),
+    "scan": Struct(
+        Scan,
+        {
+            "step": Field("step", VALUE),
+            "length": Field("length", SIZE),
+            "carries": Field("carries", tuple_of(CARRY)),
+            "sequences": Field("feeds", tuple_of(SEQUENCE)),
+            "stacks": Field("stacks", tuple_of(STACK)),
+            "stop": Field("stop", optional(VALUE)),
+            "reverse": Field("reverse"),
+            "name": Field("name"),
+            "truncate": Field("truncate"),
+            "checkpoint": Field("checkpoint"),
+            "may stack": Field("may_stack"),
+        },
+    ),
+    "scatter": Struct(gather.Scatter, {"axis": Field("axis"), "adds": Field("adds")}),
+    "set slice": Struct(slices.SetSlice, {"adds": Field("adds")}),
+    "slice": Struct(slices.Slice, {}),
+    "stop gradient": Struct(notes.StopGradient, {}),
+    "transpose": Struct(movement.Transpose, {"axes": Field("axes")}),
+}
+"""Every op that a program as written can hold."""
+_OP_TAGS = {struct.kind: tag for tag, struct in OPS.items()}
+
+
+def _write_op(op: Op, refer: Refer) -> tuple[str, Fields]:
+    tag = _OP_TAGS[type(op)]
+    return tag, OPS[tag].write(op, refer)
+
+
+def _read_op(saved: tuple[str, Fields]) -> Any:
+    tag, fields = saved
+    if tag not in OPS:
+        raise too_new(f"the op {tag!r}")
+    return OPS[tag].read(fields)
+
+
+# Records.
+
+
+@dataclass(frozen=True)
+class DefaultUpdate:
+    """Apart from its shared variable's node, since it is computed from that."""
+
+    shared: Value
+    update: Value
+
+
+class Number(NamedTuple):
+    number: bool | int | float
+    name: str | None
+
+
+class Variable(NamedTuple):
+    value: Value
+    weak: bool
+
+
+def _declared_range(node: Node) -> Bounds | None:
+    value = node.outputs[0]
+    has_range = isinstance(node.op, leaves.Parameter) and value.dtype.kind == "i" and not value.ndim
+    return algebra.bounds(value.as_size()) if has_range else None
+
+
+def _node(
+    op: Op, inputs: tuple[Value, ...], sizes: Shape, names: list[str], bounds: Bounds | None, origin: Origin
+) -> Node:
+    with inherit(origin):
+        node = op.run().steps.node if isinstance(op, Scan) else Node(op, inputs, sizes)
+    for value, name in zip(node.outputs, names, strict=True):
+        value.name = name
+    if bounds:
+        node.outputs[0].declare_range(*bounds)
+    return node
+
+
+def _default_update(shared: Value, update: Value) -> None:
+    storage = storage_of(shared)
+    assert storage is not None
+    storage.default_update = update
+
+
+def _variable(value: Value, weak: bool) -> TensorVariable:
+    return (SharedVariable if storage_of(value) else TensorVariable)(value, weak=weak)
+
+
+RECORDS: dict[str, Struct] = {
+    "default update": Struct(
+        DefaultUpdate, {"shared": Field("shared", VALUE), "update": Field("update", VALUE)}, _default_update
+    ),
+    "dim": Struct(Dim, {"name": Field("name")}, lambda name: algebra.dim(name).size),
+    "formula": Struct(
+        Formula,
+        {"kind": Field("kind"), "arguments": Field("arguments", SIZES)},
+        lambda kind, arguments: algebra.FORMULAS[kind](*arguments),
+    ),
+    "frame": Struct(
+        Frame,
+        {
+            "filename": Field("filename"),
+            "function": Field("function"),
+            "line": Field("line"),
+            "end line": Field("end_line"),
+            "column": Field("column"),
+            "end column": Field("end_column"),
+            "text": Field("text"),
+            "owner": Field("owner"),
+        },
+    ),
+    "node": Struct(
+        Node,
+        {
+            "op": Field("op", Converted(_write_op, _read_op)),
+            # A loop finds its own inputs.
+            "inputs": Field("inputs", VALUES, get=lambda x: () if isinstance(x.op, Scan) else x.inputs),
+            "sizes": Field("sizes", SIZES),
+            "names": Field("names", get=lambda node: [value.name for value in node.outputs]),
+            "bounds": Field("bounds", get=_declared_range),
+            "origin": Field("origin", RECORD),
+        },
+        _node,
+    ),
+    "number": Struct(
+        Number,
+        {"number": Field("number"), "name": Field("name")},
+        lambda number, name: constant(number, name),
+    ),
+    "obligation": Struct(
+        Obligation,
+        {
+            "code": Field("code", Converted(lambda code, refer: code.value, Code)),
+            "operation": Field("operation"),
+            "axes": Field("axes"),
+            "loops": Field("loops"),
+            "only if strict": Field("only_if_strict"),
+        },
+    ),
+    "origin": Struct(
+        Origin,
+        {
+            "calls": Field("calls", tuple_of(RECORD), get=lambda x: [call.resolve() for call in x.calls]),
+            "by method": Field("by_method"),
+            "backward": Field("backward"),
+            "entry": Field("entry", default=""),
+        },
+    ),
+    "scalar": Struct(Scalar, {"value": Field("value", VALUE)}, lambda value: value.as_size()),
+    "scope": Struct(Scope, {}),
+    "variable": Struct(Variable, {"value": Field("value", VALUE), "weak": Field("weak")}, _variable),
+    "written": Struct(
+        Written,
+        {
+            "arguments": Field("arguments", VALUES),
+            "shared": Field("shared", VALUES),
+            "outputs": Field("outputs", VALUES),
+            "updated": Field("updated", VALUES),
+            "updates": Field("updates", VALUES),
+            "exchanges": Field("exchanges", VALUES, default=()),
+        },
+    ),
+}
+KINDS = {struct.kind: kind for kind, struct in RECORDS.items()}

@@ -25,6 +25,7 @@ from scanengine.ops.movement import assume, reshape
 from scanengine.ops.scan import Carry, Scan, Stack, feed_of
 from scanengine.shapecheck.errors import MissingInputError
 from scanengine.shapecheck.faults import ACCESSES, Code
+from scanengine.shapecheck.lineage import mark_source
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable
@@ -105,6 +106,7 @@ class _Trace:
             for source in tap_sources(sequence, self.length, backwards=spec.backwards):
                 self.feeds.append(feed_of(self.scope, mention(source, [counted])))
                 self.feeds[-1].row.name = sequence.variable.name
+                mark_source(self.feeds[-1].row, self.feeds[-1].source)
         self.rows = [TensorVariable(feed.row) for feed in self.feeds]
         self.states = {
             index: self._state(index, given, settled.get(index))

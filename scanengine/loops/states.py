@@ -15,10 +15,10 @@ from scanengine.ops.leaves import Parameter, parameter
 from scanengine.ops.movement import assume
 from scanengine.ops.scan import Carry
 from scanengine.shapecheck.faults import Code
+from scanengine.shapecheck.lineage import mark_source
 from scanengine.shapecheck.obligations import Checks
 from scanengine.shapecheck.promotion import promotion_note
 from scanengine.tensor._convert import common_dtype, converted
-from scanengine.tensor._narrowing import mark_state
 from scanengine.tensor._variable import TensorVariable
 
 _MAX_SHIFTED = 8
@@ -66,8 +66,8 @@ class State:
         is_whole = self._depth == 1 or self._is_ring
         self._initials = [rows] if is_whole else [take_row(rows, row) for row in range(self._depth)]
         self._currents = [parameter(step.op.scope, *x.type, name=start.name) for x in self._initials]
-        for current in self._currents:
-            mark_state(current, rows)
+        for current, initial in zip(self._currents, self._initials, strict=True):
+            mark_source(current, initial)
         pasts = [self._unless_initial(rows, tap) if truncated else self._past(tap) for tap in given.taps]
         self.arguments = [TensorVariable(past, weak=self.kind.is_weak) for past in pasts]
 

@@ -12,7 +12,9 @@ from scanengine.graph.origin import Origin
 from scanengine.graph.printing import spell_size, spell_tuple
 from scanengine.graph.sizes import Atom, Dim, Formula, Shape, Size, Substitution, as_atom, atoms
 from scanengine.ops.annotations import Annotation
+from scanengine.ops.leaves import Parameter
 from scanengine.shapecheck.faults import Code, Failure, axes_in_question
+from scanengine.shapecheck.lineage import lineage
 from scanengine.shapecheck.provenance import Cause, Provenance
 from scanengine.shapecheck.source import Expression, Span
 
@@ -42,7 +44,8 @@ class Case:
         self.known = Substitution(failure.known)
         self.details = self.known.shape(failure.details)
         self.expression = Expression(origin)
-        self.provenance = Provenance([*roots, *failure.operands])
+        self._roots = [*roots, *failure.operands]
+        self.provenance = Provenance(self._roots)
 
     @cached_property
     def operands(self) -> list[Operand]:
@@ -87,8 +90,14 @@ class Case:
             return None
         if isinstance(atom, Scalar) and atom.value.name:
             return atom.value.name
-        named = (x for node in self.provenance.nodes for x in node.outputs if x.name and atom.size in x.shape)
-        return next((f"{x.name}.shape[{x.shape.index(atom.size)}]" for x in named), None)
+        holders = (x for x in self._named if atom.size in x.shape)
+        return next((f"{x.name}.shape[{x.shape.index(atom.size)}]" for x in holders), None)
+
+    @cached_property
+    def _named(self) -> list[Value]:
+        # A row of a sequence comes last: it bears the name of the whole, whose axes are numbered otherwise.
+        nodes = sorted(lineage(self._roots), key=lambda node: isinstance(node.op, Parameter))
+        return [x for node in nodes for x in node.outputs if x.name]
 
     def shape(self, shape: Iterable[Size]) -> str:
         return spell_tuple(map(self.size, shape))

@@ -21,7 +21,11 @@ class DataError(TypeError):
 def read_array(given: Any, title: str, dtype: Any = None) -> Array:
     """``np.asarray(given, dtype)``. `title` is what a `DataError` calls it."""
     refuse_masked(given, title)
-    array: Array = np.asanyarray(given, dtype)
+    try:
+        array: Array = np.asanyarray(given, dtype)
+    except (TypeError, ValueError):
+        _refuse_columns(given, title)
+        raise
     if array is not given:
         refuse_masked(array, title)  # the variables of a netCDF file, for one, convert to masked arrays
     if array.dtype.kind not in "biuf":
@@ -45,7 +49,9 @@ def _has_masked(given: Any) -> bool:
 
 
 def _refuse_columns(table: Any, title: str) -> None:
-    """If `table` is like a DataFrame, name the columns that keep it from being an array of numbers."""
+    """If `table` is like a DataFrame or a Series, name the columns that keep it from being numbers."""
+    if hasattr(table, "to_frame") and getattr(table, "ndim", None) == 1:
+        table = table.to_frame()
     if not (hasattr(table, "columns") and hasattr(table, "dtypes")):
         return
     columns = list(zip(table.columns, table.dtypes, strict=True))

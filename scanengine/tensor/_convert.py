@@ -145,7 +145,10 @@ def operand(x: TensorLike) -> TensorVariable:
 
 
 def to_value(x: TensorLike) -> Value:
-    return as_tensor(x)._value
+    value = as_tensor(x)._value
+    if type(x) is float:
+        mark_defaulted(value)
+    return value
 
 
 def begin(name: str, x: TensorLike) -> tuple[Checks, Value]:
@@ -180,11 +183,16 @@ def converted(x: TensorVariable, dtype: DType) -> Value:
 
 def stored(operation: str, x: TensorLike, target: Value) -> Value:
     """`x` in the dtype of `target`, for an operation that writes it there."""
-    part, is_list = operand(x), isinstance(x, list | tuple)
-    if not part._weak and (not is_list or _holds_float64(x)):
+    if not (part := operand(x))._weak and (not isinstance(x, list | tuple) or _holds_float64(x)):
         warn_if_rounded(operation, part._value, target)
-    # The Python numbers of a list are weak, each on its own.
-    return as_tensor(x, dtype=target.dtype)._value if is_list else converted(part, target.dtype)
+    return filler(x, target.dtype)
+
+
+def filler(x: TensorLike, dtype: DType) -> Value:
+    """`x` as elements of `dtype`. Each integer that is written out must fit, in a list or from NumPy too."""
+    if isinstance(x, list | tuple):
+        return as_tensor(x, dtype=dtype)._value
+    return converted(operand(int(x) if isinstance(x, np.integer) else x), dtype)
 
 
 def promotion_type(x: TensorVariable) -> Any:

@@ -19,13 +19,13 @@ from scanengine.tensor._convert import (
     as_tensor,
     common_dtype,
     converted,
+    filler,
     finish,
-    number_in,
-    operand,
     stored,
     to_dtype,
     to_shape,
     to_size,
+    to_value,
 )
 from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._narrowing import mark_defaulted
@@ -35,11 +35,9 @@ from scanengine.tensor._variable import TensorVariable
 @hints_keywords
 def full(shape: Any, fill_value: TensorLike, dtype: Any = None) -> TensorVariable:
     """An array of `shape`, filled by broadcasting `fill_value`, whose dtype is the default."""
-    fill = as_tensor(fill_value) if dtype is None else operand(fill_value)
-    value = fill._value if dtype is None else converted(fill, to_dtype(dtype))
+    value = to_value(fill_value) if dtype is None else filler(fill_value, to_dtype(dtype))
     checks = Checks("full", *([value] if value.ndim else []))
-    result = finish(checks, checks.fit(value, to_shape(checks, shape)))
-    return defaulted(result, dtype) if isinstance(number_in(fill), float) else result
+    return finish(checks, checks.fit(value, to_shape(checks, shape)))
 
 
 def defaulted(x: TensorVariable, dtype: Any) -> TensorVariable:
@@ -62,10 +60,7 @@ def ones(shape: Any, dtype: Any = None) -> TensorVariable:
 @hints_keywords
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> TensorVariable:
     x = as_tensor(x)
-    if dtype is None:
-        fill = stored("full_like", fill_value, x._value)
-    else:
-        fill = converted(operand(fill_value), to_dtype(dtype))
+    fill = stored("full_like", fill_value, x._value) if dtype is None else filler(fill_value, to_dtype(dtype))
     checks = Checks("full_like", fill, x._value)
     checks.mention(x._value)
     return finish(checks, checks.fit(fill, x._value.shape))

@@ -55,6 +55,9 @@ _METHODS = {
     **dict.fromkeys(["cpu", "cuda", "device"], _DEVICE),
     "to": f"write `x.astype(dtype)`, or {_DEVICE}",
     "type_as": "write `x.astype(y.dtype)`",
+    "type": "write `x.astype(dtype)`, or `x.dtype`",
+    "values": "`x.max(axis)` and `x.min(axis)` are the values themselves",
+    "indices": "write `x.argmax(axis)` or `x.argmin(axis)`",
     "dim": "write `x.ndim`",
     "data": "write `se.disconnected_grad(x)`, or for a shared variable `x.get_value()`",
     "new_zeros": "write `T.zeros(shape, x.dtype)`",
@@ -72,6 +75,8 @@ _FUNCTIONS = {
 }
 _KEYWORDS = {
     **dict.fromkeys(["dim", "dims"], "write `axis=`"),
+    **dict.fromkeys(["dim0", "dim1", "dim2"], "give the axes by position"),
+    **dict.fromkeys(["start_dim", "end_dim"], "write `x.reshape(...)`"),
     "keepdim": "write `keepdims=`",
     **dict.fromkeys(["unbiased", "correction"], "write `ddof=`"),
     "device": _DEVICE,

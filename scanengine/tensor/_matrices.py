@@ -14,6 +14,7 @@ from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, begin, finish, to_axes, to_dtype, to_shape, to_size
 from scanengine.tensor._creation import defaulted
+from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -27,6 +28,7 @@ def _along_diagonal(length: Size, k: Size) -> list[Value]:
     return [add(iota(length), from_size(maximum(first, 0))) for first in (-k, k)]
 
 
+@hints_keywords
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> TensorVariable:
     """An ``[N, M]`` matrix with ones on diagonal `k`."""
     checks = Checks("eye")
@@ -35,6 +37,7 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> TensorVariable:
     return defaulted(finish(checks, cast(is_on, to_dtype(dtype))), dtype)
 
 
+@hints_keywords
 def diagonal(x: TensorLike, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> TensorVariable:
     """The elements ``x[i, i + offset]`` of two axes, as a new last axis."""
     checks, value = begin("diagonal", x)

@@ -17,12 +17,12 @@ import numpy as np
 from scanengine.graph import sizes as algebra
 from scanengine.graph.node import Array, DType, Value
 from scanengine.graph.sizes import Bounds, less
-from scanengine.graph.walk import ancestors
 from scanengine.ops.annotations import unannotated
 from scanengine.ops.elementwise import FLOAT16, Elementwise, cast
 from scanengine.ops.leaves import Constant
 from scanengine.ops.movement import uniform_value
 from scanengine.shapecheck.faults import Code
+from scanengine.shapecheck.lineage import lineage
 from scanengine.shapecheck.obligations import Checks
 
 FLOAT16_LIMIT = 65519
@@ -30,7 +30,6 @@ FLOAT16_LIMIT = 65519
 _MAX_CHOICES = 4
 
 _defaulted: weakref.WeakSet[Value] = weakref.WeakSet()
-_initials: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
@@ -71,20 +70,9 @@ def mark_defaulted(x: Value) -> None:
     _defaulted.add(x)
 
 
-def mark_state(state: Value, initial: Value) -> None:
-    """Note that `state`, in a step, has the dtype of `initial`."""
-    _initials[state] = initial
-
-
 def _is_defaulted(x: Value) -> bool:
     """Whether `x` is made from such an array, and so would be float64 in NumPy."""
-    pending = [x]
-    while pending:
-        values = [y for node in ancestors(pending, lambda y: y.dtype == x.dtype) for y in node.outputs]
-        if any(y in _defaulted for y in values):
-            return True
-        pending = [_initials[y] for y in values if y in _initials]
-    return False
+    return any(y in _defaulted for node in lineage([x], lambda y: y.dtype == x.dtype) for y in node.outputs)
 
 
 def warn_if_rounded(operation: str, part: Value, target: Value) -> None:

@@ -66,6 +66,7 @@ def reshape(x: TensorLike, shape: Any, ndim: int | None = None) -> TensorVariabl
     return finish(checks, movement.reshape(value, sizes))
 
 
+@hints_keywords
 def flatten(x: TensorLike, ndim: int = 1) -> TensorVariable:
     """Keep the first ``ndim - 1`` axes, and merge the rest."""
     checks, value = begin("flatten", x)
@@ -88,6 +89,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> TensorVariabl
     return finish(checks, movement.transpose(value, order))
 
 
+@hints_keywords
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> TensorVariable:
     checks, value = begin("swapaxes", x)
     first, second = (to_axis(checks, axis, value.ndim) for axis in (axis1, axis2))

@@ -32,6 +32,15 @@ def test_a_state_that_grows_is_told_by_its_axis():
     )
 
 
+def test_a_size_is_spelt_by_its_axis_of_the_argument_and_not_of_a_row():
+    def decode(xs):
+        empty = T.zeros((xs.shape[1], 0), xs.dtype)
+        return se.recur(lambda past, x: (T.concatenate([past, x[:, None]], 1), None), empty, xs)
+
+    message = message_of(se.ShapeError, se.jit(decode), np.ones((5, 3)))
+    assert "has shape (xs.shape[1], 0), but the step returns (xs.shape[1], 1)" in message
+
+
 def test_sizes_that_clash_before_they_are_known_are_spelt_as_in_the_source():
     x = T.matrix("x")
     message = message_of(se.ShapeError, lambda: T.stack([x, T.pad(x, [(0, 2), (0, 0)])]))
@@ -54,6 +63,27 @@ def test_a_state_that_is_widened_names_the_line_that_promoted_it(dtype, operand)
     assert re.search(
         rf"`r \* \(1 - done\)` at \S*test_habits.py:{line} promotes float32 and {operand} to float64", message
     )
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float64"])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_promotion_before_the_loop_is_named_through_the_sequence(dtype, mapped):
+    def kept(r, done):
+        return r * (1 - done)
+
+    def returns(rs, dones):
+        deltas = se.map(kept, [rs, dones])[0] if mapped else kept(rs, dones)
+        return se.scan(lambda delta, total: delta + 0.9 * total, [deltas], [T.zeros(())])[0]
+
+    notes = message_of(TypeError, se.jit(returns), np.ones(3, "float32"), np.zeros(3, dtype)).splitlines()[1:]
+    assert re.match(
+        rf"note: `r \* \(1 - done\)` at \S+:{kept.__code__.co_firstlineno + 1} promotes", notes[0]
+    )
+
+
+def test_a_numpy_constant_that_widens_a_state_is_among_the_dtypes():
+    message = message_of(TypeError, se.scan, lambda x, h: h + x * np.sqrt(2), [T.fvector()], [T.zeros(())])
+    assert re.search(r"`x \* np.sqrt\(2\)` at \S+ promotes float32 and float64 to float64", message)
 
 
 def test_an_update_that_is_widened_names_what_promoted_it():
@@ -86,6 +116,8 @@ HABITS = [
     (lambda x: se.shared(0.0).clamp_(0, 1), AttributeError, "T.clip("),
     (lambda x: x.softmax(-1), AttributeError, "T.softmax(x, ...)"),
     (lambda x: T.cat([x, x]), AttributeError, "T.concatenate("),
+    (lambda x: x.max(1).indices, AttributeError, "x.argmax(axis)"),
+    (lambda x: x.flatten(start_dim=1), TypeError, "no `start_dim=`: write `x.reshape("),
     (lambda x: x.size(0), TypeError, "x.shape[axis]"),
     (lambda x: x.sum(dim=1), TypeError, "sum takes no `dim=`: write `axis=`"),
     (lambda x: T.softmax(x, dim=1), TypeError, "`axis=`"),

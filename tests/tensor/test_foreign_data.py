@@ -119,3 +119,14 @@ def test_a_column_that_is_no_plain_numbers_is_named(dtype, take):
         take(table)
     assert "price" not in str(caught.value)
     assert_array_equal(take(table.drop(columns="odd")), [[1.5, 1], [2.5, 2]])
+
+
+def test_a_column_is_named_when_it_is_alone_or_a_dtype_is_asked_for():
+    table = pd.DataFrame({"price": [1.5, 2.5], "day": COLUMNS["datetime64"]})
+    for take in (
+        lambda: as_argument(table["day"]),
+        lambda: T.zeros(2) - table["day"],
+        lambda: T.asarray(table, "float32"),
+    ):
+        with pytest.raises(TypeError, match="column 'day' is datetime64"):
+            take()

@@ -42,6 +42,7 @@ MEETINGS = {
     "where": lambda m, x, n: m.where(x > 1, x, n),
     "lower bound": lambda m, x, n: m.clip(x, n, None),
     "full": lambda m, x, n: m.full(2, n, x.dtype),
+    "full of a list": lambda m, x, n: m.full(2, [n, 1], x.dtype),
     "full_like": lambda m, x, n: m.full_like(x, n),
     "asarray": lambda m, x, n: m.asarray([[n, 1]], x.dtype),
     "pad": lambda m, x, n: m.pad(x, 1, constant_values=n),
@@ -85,6 +86,9 @@ def test_a_declared_size_or_a_number_that_does_not_fit_is_refused_while_building
         lambda: x * x.size,
         lambda: T.as_tensor(x.shape, dtype="int8"),
         lambda: T.set_subtensor(x[:2], [1, 300]),
+        lambda: T.set_subtensor(x[0], np.int64(300)),
+        lambda: T.full(1, x.shape, "int8"),
+        lambda: T.full_like(x[:2], [1, 300], "uint8"),
     ):
         with pytest.raises(OverflowError, match="300"):
             build()
@@ -157,6 +161,8 @@ def test_float64_written_into_zeros_of_the_default_dtype_is_not_rounded_in_silen
 DEFAULTED = {
     "ones": lambda: T.ones(2),
     "full": lambda: T.full(2, 0.5),
+    "broadcast": lambda: T.broadcast_to(0.5, (2,)),
+    "tile": lambda: T.tile(0.5, 2),
     "eye": lambda: T.eye(2)[0],
     "arange": lambda: T.arange(2.0),
     "list": lambda: T.as_tensor([0.0, 1.0]),
@@ -171,6 +177,7 @@ WRITES = {
     "pad": lambda x, a: T.pad(x, 1, constant_values=a),
     "array": lambda x, a: T.set_subtensor(x[:], np.float64([0.1, 0.2])),
     "list": lambda x, a: T.set_subtensor(x[:], [a, 1]),
+    "row of a sequence": lambda x, a: se.map(lambda row: T.set_subtensor(row[0], a), [x[None]]),
     "nested loops": lambda x, a: se.scan(
         lambda h: se.reduce(lambda t, h: T.set_subtensor(h[t], a), [T.arange(2)], [h])[0],
         None,

@@ -21,6 +21,7 @@ from scanengine.runtime.debugprint import debugprint
 from scanengine.runtime.function import function
 from scanengine.runtime.jit import jit
 from scanengine.runtime.pickling import reduce_variable as _reduce_variable
+from scanengine.runtime.watching import Watched
 from scanengine.sampling.stream import RandomStream
 from scanengine.shapecheck.errors import MissingInputError, ShapeError
 from scanengine.tensor._services import services as _services
@@ -40,6 +41,7 @@ __all__ = [
     "RandomStream",
     "ShapeError",
     "SharedVariable",
+    "Watched",
     "config",
     "debugprint",
     "disconnected_grad",

@@ -16,6 +16,7 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine.graph.walk import ancestors
 from scanengine.loops import nests
+from scanengine.runtime.static import static_key
 from scanengine.tensor._shared import storage_of
 
 __all__ = ["wrap"]
@@ -56,7 +57,7 @@ def wrap(fn: Callable[..., Any] | None = None, *, static: Iterable[str] = ()) ->
         given = signature.bind(*args, **kwargs).arguments
         fixed = {name: x for name, x in given.items() if name in names}
         leaves, structure = nests.flatten({name: x for name, x in given.items() if name not in names})
-        key = (structure, *map(_kind_of, leaves), *((name, repr(x), x) for name, x in fixed.items()))
+        key = (structure, *map(_kind_of, leaves), *((name, static_key(x, name)) for name, x in fixed.items()))
         if key not in traces:
             _check_leaves(leaves, _names_of(structure))
             traces[key] = _Compiled(functools.partial(_call_with, fn, signature, fixed, structure))

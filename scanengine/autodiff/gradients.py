@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, overload
 
+from scanengine.autodiff.held import held_values
 from scanengine.autodiff.reverse import connected, pull_back
 from scanengine.graph.node import Value, apply
 from scanengine.ops.annotations import ClipGradient, mention, stop_gradient
@@ -56,7 +57,7 @@ class Request:
         self.targets = [variable._value for variable in variables]
         self._occurrences = [occurrences(variable) for variable in variables]
         held = variables_in([] if consider_constant is None else consider_constant, "consider_constant")
-        self._constants = {variable._value for variable in held}
+        self._constants = {variable._value for variable in held} | held_values()
         reached = connected(results, self._constants)
         for variable, values in zip(variables, self._occurrences, strict=True):
             if reached.isdisjoint(values) and disconnected_inputs != "ignore":

@@ -15,6 +15,8 @@ class Structure(NamedTuple):
     keys: tuple[Any, ...]
     """A dict's keys, in its own order."""
     children: tuple[Structure | None, ...]
+    key_types: tuple[type, ...] = ()
+    """So that the keys 1, 1.0 and True make different structures."""
 
 
 _NOTHING = Structure(type(None), (), ())
@@ -30,7 +32,8 @@ def _take_leaves(nest: Any, leaves: list[Any]) -> Structure | None:
         kind = tuple if type(nest) is SymbolicShape else type(nest)
         return Structure(kind, (), tuple([_take_leaves(child, leaves) for child in nest]))
     if isinstance(nest, dict):
-        return Structure(dict, tuple(nest), tuple([_take_leaves(child, leaves) for child in nest.values()]))
+        children = tuple([_take_leaves(child, leaves) for child in nest.values()])
+        return Structure(dict, tuple(nest), children, tuple(map(type, nest)))
     if nest is None:
         return _NOTHING
     leaves.append(nest)
@@ -44,7 +47,7 @@ def unflatten(structure: Structure | None, leaves: Iterable[Any]) -> Any:
 def _put_leaves(structure: Structure | None, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    kind, keys, children = structure
+    kind, keys, children, _ = structure
     items = [_put_leaves(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
@@ -58,7 +61,7 @@ def leaves_like(structure: Structure | None, nest: Any) -> list[Any] | None:
     """
     if structure is None:
         return [nest] if flatten(nest)[1] is None else None
-    kind, keys, children = structure
+    kind, keys, children, _ = structure
     if not isinstance(nest, kind) or (
         nest.keys() != set(keys) if kind is dict else len(nest or ()) != len(children)
     ):
@@ -72,7 +75,7 @@ def paths(structure: Structure | None, root: str) -> list[str]:
     """How Python would reach each leaf from a variable called `root`, as in ``state['h'][0]``."""
     if structure is None:
         return [root]
-    kind, keys, children = structure
+    kind, keys, children, _ = structure
     steps = [f".{field}" for field in getattr(kind, "_fields", ())]
     steps = steps or [f"[{key!r}]" for key in keys or range(len(children))]
     return [path for step, child in zip(steps, children, strict=True) for path in paths(child, root + step)]

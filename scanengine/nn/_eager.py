@@ -25,15 +25,14 @@ class Eager:
     def call(
         self, fn: Callable[..., Any], arguments: Any, *, device: str | None = None, context: Hashable = None
     ) -> Any:
-        """``fn(*args, **kwargs)`` for `arguments`, that pair. `context` is whatever else `fn` depends on."""
+        """``fn(*args, **kwargs)`` for `arguments`, that pair. `context` tells one `fn` from another."""
         if any(isinstance(leaf, T.TensorVariable) for leaf in leaves(arguments)):
             args, kwargs = _map(lambda x: T.as_tensor(x) if isinstance(x, np.ndarray) else x, arguments)
             return fn(*args, **kwargs)
-        template = _map(lambda x: _HOLE if _is_array(x) else x, arguments)
-        key = (_frozen(template), context, device)
-        if key not in self._jitted:
-            self._jitted[key] = se.jit(functools.partial(_call_filled, fn, template), device=device)
-        return self._jitted[key](*(_as_array(x) for x in leaves(arguments) if _is_array(x)))
+        if (key := (context, device)) not in self._jitted:
+            self._jitted[key] = se.jit(functools.partial(_call_filled, fn), device=device, static="template")
+        arrays = (_as_array(x) for x in leaves(arguments) if _is_array(x))
+        return self._jitted[key](_template(arguments), *arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Eager, ()
@@ -50,8 +49,7 @@ def declared(arguments: Any) -> Any:
 
 
 def _call_filled(fn: Callable[..., Any], template: Any, *arrays: T.TensorVariable) -> Any:
-    remaining = iter(arrays)
-    args, kwargs = _map(lambda x: next(remaining) if x is _HOLE else x, template)
+    args, kwargs = _filled(template, iter(arrays))
     for name, given in inspect.signature(fn).bind(*args, **kwargs).arguments.items():
         if isinstance(given, T.TensorVariable):
             given.name = name  # for shape errors
@@ -97,8 +95,19 @@ def _map(change: Callable[[Any], Any], nest: Any) -> Any:
     return getattr(nest, "_make", type(nest))(_map(change, item) for item in nest)
 
 
-def _frozen(nest: Any) -> Hashable:
+def _template(nest: Any) -> Hashable:
+    """All of `nest` but its arrays, in tuples."""
     if not _is_nest(nest):
-        return (nest,)
+        return _HOLE if _is_array(nest) else (None, nest)
     items = nest.items() if isinstance(nest, dict) else enumerate(nest)
-    return type(nest), *((key, _frozen(item)) for key, item in items)
+    return type(nest), *((key, _template(item)) for key, item in items)
+
+
+def _filled(template: Any, arrays: Iterator[T.TensorVariable]) -> Any:
+    if template is _HOLE:
+        return next(arrays)
+    kind, *items = template
+    if kind is None:
+        return items[0]
+    filled = {key: _filled(item, arrays) for key, item in items}
+    return filled if issubclass(kind, dict) else getattr(kind, "_make", kind)(filled.values())

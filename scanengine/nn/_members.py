@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import scanengine as se
 
 
-class Holder:
+class Holder(se.Watched):
     """An object whose attributes are searched."""
 
 

@@ -47,10 +47,7 @@ class Module(Holder):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Symbolic results if any argument is symbolic. Otherwise arrays, from code that is compiled once."""
         eager: Eager = vars(self).setdefault("_eager", Eager())
-        held = [x for _, x, _ in members(self) if isinstance(x, Module | se.SharedVariable)]
-        # Variables compare by identity only under bool(), which is what a dict asks of its keys.
-        context = tuple((x, x.training) if isinstance(x, Module) else x for x in held)
-        result = eager.call(self.forward, (args, kwargs), device=self._any_device(), context=context)
+        result = eager.call(self.forward, (args, kwargs), device=self._any_device(), context=self.forward)
         record(self, result)
         return result
 
@@ -110,7 +107,7 @@ class Module(Holder):
         return write_state(self, self._variables(), state_dict, strict=strict)
 
     def train(self, mode: bool = True) -> Self:
-        """Switch dropout on, in every module inside too. A graph keeps the mode it was built in."""
+        """Switch dropout on, in every module inside too. `jit` follows; a graph keeps its mode."""
         if not isinstance(mode, bool):
             raise ValueError(f"the mode must be True or False, not {mode!r}")
         for module in self.modules():

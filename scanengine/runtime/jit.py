@@ -2,42 +2,61 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 import inspect
 import sys
 import types
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from scanengine._config import config, parse_setting
 from scanengine._locks import new_lock
-from scanengine.gpu.arrays import is_on_gpu
-from scanengine.gpu.foreign import from_gpu
-from scanengine.graph.node import DType
-from scanengine.graph.sizes import dim
+from scanengine.autodiff.held import holding
+from scanengine.graph.node import watermark
 from scanengine.graph.tracing import traced_loops
 from scanengine.loops import nests
-from scanengine.ops.leaves import new_input
+from scanengine.loops.protocol import Updates
 from scanengine.runtime.devices import backend_for
 from scanengine.runtime.function import Function, Stats, function
+from scanengine.runtime.jit_arguments import NUMBERS, input_for, kind_of, stand_in_for, with_originals
+from scanengine.runtime.jit_updates import Applied, OwnState, holds_updates, in_sequence, take_updates
 from scanengine.runtime.profile import Profile
-from scanengine.tensor._convert import as_tensor, to_dtype
+from scanengine.runtime.static import static_key
+from scanengine.runtime.watching import Snapshot, Watched, watching
 from scanengine.tensor._variable import TensorVariable
 
-_NUMBERS = {bool: np.dtype("bool"), int: np.dtype("int64"), float: np.dtype("float64")}
-_PLAIN = frozenset([np.ndarray, *_NUMBERS, *np.sctypeDict.values()])
+_PLAIN = frozenset([np.ndarray, *NUMBERS, *np.sctypeDict.values()])
 """Types that are surely leaves. A call with only these need not be taken apart."""
+_MAX_STATES = 16
+"""How many states of its modules a function keeps a trace for. Each keeps that state's weights alive."""
+_NOT_APPLIED = (
+    "this jit function returns new values for shared variables, which are not applied; "
+    "to apply them, use se.jit(fn, apply_updates=True)"
+)
+_HANDED_BACK = (
+    "apply_updates=True cannot take effect in the step of a loop, nor on variables outside any jit function, "
+    "so the updates stay among the results; return them from the step of scan, or give them to se.function"
+)
+_RETRACED = (
+    "this function is being traced and compiled for the {}th time, because {} keeps changing; "
+    "hold a number that changes in se.shared, and change a weight with set_value"
+)
 _settings = vars(config)
-_is_tracing = contextvars.ContextVar("is_tracing", default=False)
+_applied: ContextVar[list[Applied] | None] = ContextVar("applied", default=None)
+"""While a function is traced, the updates of the calls that it has made."""
 
 
 class _Trace(NamedTuple):
     function: Function
     of_results: nests.Structure | None
+    snapshot: Snapshot | None
+    """What it read from modules, if anything."""
+    drops_updates: bool
 
 
 class _Call(NamedTuple):
@@ -51,7 +70,9 @@ class _Call(NamedTuple):
 class Jitted:
     """A Python function that is traced once for each kind of arguments. Make one with `jit`."""
 
-    def __init__(self, fn: Callable[..., Any], device: str | None, static: Iterable[str]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], device: str | None, static: Iterable[str], apply_updates: bool
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"jit takes a function, not {fn!r}")
         functools.update_wrapper(self, fn, updated=())
@@ -65,7 +86,11 @@ class Jitted:
         for name in self._static:
             if not isinstance(name, str) or not (takes_any or name in self._signature.parameters):
                 raise ValueError(f"static names {name!r}, but the function takes {self._signature}")
-        self._traces: dict[Hashable, _Trace] = {}
+        self._applies_updates = bool(apply_updates)
+        self._own_state = OwnState()
+        self._traces: dict[Hashable, tuple[_Trace, ...]] = {}
+        """For each kind of arguments, a trace for each state of the modules, newest first."""
+        self._dropped_compiles = 0
         self._tracing = new_lock()
         self._latest: Function | None = None
 
@@ -77,7 +102,8 @@ class Jitted:
     @property
     def stats(self) -> Stats:
         """Those of the last call, with the compilations of every trace."""
-        compiles = sum(trace.function.stats.compiles for trace in list(self._traces.values()))
+        traces = [trace for each in list(self._traces.values()) for trace in each]
+        compiles = self._dropped_compiles + sum(trace.function.stats.compiles for trace in traces)
         return dataclasses.replace(self._latest.stats if self._latest else Stats(), compiles=compiles)
 
     @property
@@ -86,10 +112,12 @@ class Jitted:
         return self._latest.profile if self._latest else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        found = None if _is_tracing.get() or traced_loops() else self._find(args, kwargs)
+        found = self._find(args, kwargs) if _applied.get() is None and not traced_loops() else None
         if found is None:
             return self._inline(args, kwargs)
-        (compiled, of_results), leaves = found
+        (compiled, of_results, _, drops_updates), leaves = found
+        if drops_updates:
+            warnings.warn(_NOT_APPLIED, stacklevel=2)
         results = compiled(*leaves)
         return results[0] if of_results is None else nests.unflatten(of_results, results)
 
@@ -112,7 +140,12 @@ class Jitted:
         module: Any = sys.modules.get(self.__module__)
         if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self:
             return name
-        return functools.partial(jit, device=self._device, static=sorted(self._static)), (self._fn,)
+        options = {
+            "device": self._device,
+            "static": sorted(self._static),
+            "apply_updates": self._applies_updates,
+        }
+        return functools.partial(jit, **options), (self._fn,)
 
     def __repr__(self) -> str:
         return f"<jit of {getattr(self, '__qualname__', self._fn)}>"
@@ -129,20 +162,35 @@ class Jitted:
         leaves: Sequence[Any] = args
         layout: Hashable = None
         if kwargs or self._static:
-            call = self._named(args, kwargs)
-            leaves, structure = nests.flatten(self._traced_part(call))
-            layout = (structure, self._static_part(call))
+            leaves, layout = self._taken_apart(args, kwargs)
         elif not _PLAIN.issuperset(map(type, args)):
-            leaves, layout = nests.flatten(args)
-        kinds = tuple(map(_kind_of, leaves))
+            has_module = any(isinstance(x, Watched) for x in args)
+            leaves, layout = self._taken_apart(args, kwargs) if has_module else nests.flatten(args)
+        kinds = tuple(map(kind_of, leaves))
         if None in kinds and any(isinstance(leaf, TensorVariable) for leaf in leaves):
             return None
         key = (kinds, layout, *_settings.values())
-        if (trace := self._traces.get(key)) is None:
-            with self._tracing:
-                trace = self._traces.get(key) or self._traces.setdefault(key, self._trace(args, kwargs))
+        for trace in self._traces.get(key, ()):
+            if trace.snapshot is None or trace.snapshot.is_untouched():
+                break
+        else:
+            trace = self._current_trace(key, self._named(args, kwargs))
         self._latest = trace.function
         return trace, leaves
+
+    def _current_trace(self, key: Hashable, call: _Call) -> _Trace:
+        """The trace for the modules as they are now, which is made if there is none."""
+        with self._tracing:
+            traces = self._traces.get(key, ())
+            for trace in traces:
+                if trace.snapshot is None or trace.snapshot.is_current():
+                    return trace
+            if len(traces) == _MAX_STATES - 1 and (newest := traces[0].snapshot):
+                warnings.warn(_RETRACED.format(_MAX_STATES, ", ".join(newest.changes()[:3])), stacklevel=4)
+            traces = (self._trace(call), *traces)
+            self._dropped_compiles += sum(each.function.stats.compiles for each in traces[_MAX_STATES:])
+            self._traces[key] = traces[:_MAX_STATES]
+            return traces[0]
 
     def _normalised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The same call, with as much as can be by position, so that its spellings share a trace."""
@@ -153,39 +201,71 @@ class Jitted:
         names = self._names + [f"args[{at}]" for at in range(len(args) - len(self._names))]
         return _Call(len(args), dict(zip(names, args, strict=False)) | kwargs)
 
+    def _taken_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
+        """The leaves, and a key for all the rest."""
+        call = self._named(args, kwargs)
+        leaves, structure = nests.flatten(traced := self._traced_part(call))
+        static = [(name, static_key(x, name)) for name, x in call.arguments.items() if name not in traced]
+        return leaves, (structure, *static)
+
     def _traced_part(self, call: _Call) -> dict[str, Any]:
-        return {name: given for name, given in call.arguments.items() if name not in self._static}
+        given = call.arguments.items()
+        return {name: x for name, x in given if name not in self._static and not isinstance(x, Watched)}
 
-    def _static_part(self, call: _Call) -> Hashable:
-        return tuple((name, _key_of(name, x)) for name, x in call.arguments.items() if name in self._static)
+    def _variables(self, call: _Call, make: Callable[[Any, str], TensorVariable]) -> list[TensorVariable]:
+        """One for each leaf, from the leaf and its name."""
+        nested = ((name, *nests.flatten(x)) for name, x in self._traced_part(call).items())
+        return [
+            make(leaf, path)
+            for name, leaves, structure in nested
+            for leaf, path in zip(leaves, nests.paths(structure, name), strict=True)
+        ]
 
-    def _apply(self, call: _Call, replaced: dict[str, Any]) -> Any:
-        items = list((call.arguments | replaced).items())
+    def _apply(self, call: _Call, variables: list[TensorVariable]) -> Any:
+        _, structure = nests.flatten(self._traced_part(call))
+        items = list((call.arguments | nests.unflatten(structure, variables)).items())
         return self._fn(*(x for _, x in items[: call.positional]), **dict(items[call.positional :]))
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Add the function's operations to the graph that is being built."""
-        call = self._named(*self._normalised(args, kwargs))
-        leaves, structure = nests.flatten(self._traced_part(call))
-        return self._apply(call, nests.unflatten(structure, map(as_tensor, leaves)))
+        """Add the function's operations to the graph that is being built.
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
-        call = self._named(args, kwargs)
-        traced = self._traced_part(call)
-        leaves, structure = nests.flatten(traced)
-        names = [path for name, x in traced.items() for path in nests.paths(nests.flatten(x)[1], name)]
-        inputs = [_input_for(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
-        token = _is_tracing.set(True)
+        Its arguments are as independent as inputs are: of each other, and of what it closes over.
+        """
+        call, began = self._named(*self._normalised(args, kwargs)), watermark()
+        stand_ins = self._variables(call, stand_in_for)
+        with holding(x._value for x in stand_ins):
+            results = with_originals(self._apply(call, stand_ins), stand_ins)
+        if not self._applies_updates:
+            return results
+        if (applied := _applied.get()) is None or traced_loops():
+            if take_updates(results)[1]:
+                warnings.warn(_HANDED_BACK, stacklevel=3)
+            return results
+        results, updates = self._own_state.adopt(*take_updates(results), began)
+        applied.append(Applied.now(updates))
+        return results
+
+    def _trace(self, call: _Call) -> _Trace:
+        inputs, began = self._variables(call, input_for), watermark()
+        applied: list[Applied] = []
+        token = _applied.set(applied)
         try:
-            results, of_results = nests.flatten(self._apply(call, nests.unflatten(structure, inputs)))
+            with watching() as log:
+                results, updates = self._apply(call, inputs), Updates()
         finally:
-            _is_tracing.reset(token)
-        for result in results:
-            if not isinstance(result, TensorVariable) and _kind_of(result) is None:
-                raise TypeError(f"a jit function returns nests of arrays, but one result is {result!r}")
+            _applied.reset(token)
+        if self._applies_updates:
+            results, updates = self._own_state.adopt(*take_updates(results), began)
+        results, updates = in_sequence(applied, results, updates)
+        outputs, of_results = nests.flatten(results)
+        for output in outputs:
+            if not isinstance(output, TensorVariable) and kind_of(output) is None:
+                raise TypeError(f"a jit function returns nests of arrays, but one result is {output!r}")
         name = getattr(self, "__name__", None)
-        compiled = function(inputs, results, device=self._device, on_unused_input="ignore", name=name)
-        return _Trace(compiled, of_results)
+        compiled = function(
+            inputs, outputs, updates=updates, device=self._device, on_unused_input="ignore", name=name
+        )
+        return _Trace(compiled, of_results, log.snapshot(), holds_updates(results))
 
 
 def _signature_of(fn: Callable[..., Any]) -> inspect.Signature:
@@ -195,63 +275,31 @@ def _signature_of(fn: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
-def _key_of(name: str, static: Any) -> Hashable:
-    """Tells apart what Python counts as equal but a trace does not, such as 1, 1.0 and True."""
-    if isinstance(static, tuple | list):
-        return type(static), *(_key_of(name, item) for item in static)
-    try:
-        hash(static)
-    except TypeError:
-        raise TypeError(
-            f"the static argument `{name}` must be hashable, and a {type(static).__name__} is not"
-        ) from None
-    key: tuple[Any, Any] = (type(static), static.hex() if isinstance(static, float) else static)
-    return key
-
-
-def _kind_of(leaf: Any) -> tuple[DType, int] | type | None:
-    """All that a trace knows of an argument: a dtype and a rank, or a number's type. None for others."""
-    if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype, leaf.ndim
-    if isinstance(leaf, (int, float)):
-        return bool if isinstance(leaf, bool) else int if isinstance(leaf, int) else float
-    if isinstance(leaf, TensorVariable):
-        return None
-    if is_on_gpu(leaf):
-        array = from_gpu(leaf)
-        return array.dtype, array.ndim
-    if hasattr(leaf, "__dlpack__"):
-        return _kind_of(np.from_dlpack(leaf))
-    return _kind_of(np.asarray(leaf)) if hasattr(leaf, "__array__") else None
-
-
-def _input_for(leaf: Any, name: str) -> TensorVariable:
-    kind = _kind_of(leaf)
-    if isinstance(kind, type):
-        return TensorVariable(new_input(_NUMBERS[kind], (), name), weak=kind is not bool)
-    if kind is None:
-        raise TypeError(
-            f"argument `{name}` is {leaf!r}, which is neither an array nor a number; "
-            "to keep it a Python value, name it in jit's `static`"
-        )
-    dtype, ndim = kind
-    return TensorVariable(new_input(to_dtype(dtype), tuple(dim(None).size for _ in range(ndim)), name))
-
-
-@overload
-def jit(fn: Callable[..., Any], *, device: str | None = None, static: Iterable[str] = ()) -> Jitted: ...
 @overload
 def jit(
-    *, device: str | None = None, static: Iterable[str] = ()
+    fn: Callable[..., Any],
+    *,
+    device: str | None = None,
+    static: Iterable[str] = (),
+    apply_updates: bool = False,
+) -> Jitted: ...
+@overload
+def jit(
+    *, device: str | None = None, static: Iterable[str] = (), apply_updates: bool = False
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
-    fn: Callable[..., Any] | None = None, *, device: str | None = None, static: Iterable[str] = ()
+    fn: Callable[..., Any] | None = None,
+    *,
+    device: str | None = None,
+    static: Iterable[str] = (),
+    apply_updates: bool = False,
 ) -> Any:
     """Compile `fn`, which takes and returns nests of arrays. It also serves as a decorator.
 
     `fn` is traced once for each combination of nests, dtypes and ranks. Its arguments' shapes are
     symbolic, so other lengths need no new trace, and Python numbers are weak scalars. Called on
     symbolic variables, or while another function or a step is traced, it joins that graph.
+    It is traced again when an attribute that it read from a module has changed, as by ``eval()``.
 
     Parameters
     ----------
@@ -259,6 +307,10 @@ def jit(
         As for `function`; by default ``config.device`` at the time of each call.
     static
         The names of the arguments that stay Python values. Each new value is traced anew.
+        A module is static without being named.
+    apply_updates
+        Apply each mapping of shared variables to new values among the results, and return None
+        in its place. Without this, returning one warns.
 
     Examples
     --------
@@ -270,9 +322,8 @@ def jit(
     >>> halve(np.float32([8, 4]), times=2)
     {'x': array([2., 1.], dtype=float32)}
     """
-    return (
-        functools.partial(Jitted, device=device, static=static) if fn is None else Jitted(fn, device, static)
-    )
+    make = functools.partial(Jitted, device=device, static=static, apply_updates=apply_updates)
+    return make if fn is None else make(fn)
 
 
 jit.__module__ = "scanengine"  # the path that pickles keep

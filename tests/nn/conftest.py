@@ -9,14 +9,12 @@ from numpy.testing import assert_allclose
 import scanengine as se
 import scanengine.tensor as T
 from scanengine import nn
+from tests.numeric import breadth_device  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
-def _seeded_on_the_reference(_defaults):
-    """Compiling is slow, so only the tests that ask for a device do it."""
+def _seeded():
     nn.manual_seed(0)
-    with se.config.change(device="reference"):
-        yield
 
 
 @pytest.fixture

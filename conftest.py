@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import signal
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.passes import verify
 
 collect_ignore = ["scanengine/distributed/_mpi.py"]  # importing it needs mpi4py, and starts MPI
 
@@ -16,6 +18,7 @@ DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def pytest_configure():
+    os.environ.setdefault(verify.SWITCH, "1")
     # A shell's background job ignores SIGINT, and the tests of Ctrl-C would never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -15,6 +15,7 @@ from scanengine.passes.prune import prune
 from scanengine.passes.rewrite import RewriteError, Roots, Target
 from scanengine.passes.simplify import simplify
 from scanengine.passes.sums import sum_after_loops
+from scanengine.passes.verify import is_verifying, verify
 
 Pass = Callable[[Roots, Target], Roots]
 
@@ -51,12 +52,16 @@ PIPELINES: dict[str, Sequence[Pass]] = {
 
 
 def optimise(roots: Roots, passes: Sequence[Pass], target: Target) -> Roots:
+    if verifies := is_verifying():
+        verify(roots, "before the first pass")
     for each in passes:
         try:
-            roots = each(roots, target)
+            before, roots = roots, each(roots, target)
         except RewriteError as error:
             raise RuntimeError(
                 f"internal error: the pass `{each.__name__}` failed on {error}. "
                 "Please report it; optimizer='None' avoids the pass."
             ) from error.__cause__
+        if verifies:
+            verify(roots, f"after the pass `{each.__name__}`", before=before)
     return roots

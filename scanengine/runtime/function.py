@@ -20,6 +20,7 @@ from scanengine.graph.sizes import Atom
 from scanengine.loops.protocol import Updates, read_updates, refuse_as_output
 from scanengine.lowering.backend import OutOfMemory
 from scanengine.ops.control import Fault
+from scanengine.passes.verify import is_verifying, verify
 from scanengine.runtime.devices import backend_for, to_argument
 from scanengine.runtime.diagnosis import Diagnosis
 from scanengine.runtime.profile import Profile
@@ -74,6 +75,8 @@ class Function:
         self._diagnosis = Diagnosis(written, self._phases, self._backend, settings, current_origin())
         if site := self._phases.first_broken({}):
             raise self._diagnosis.of_build(site)
+        if is_verifying():
+            verify(written.roots, "as written", is_written=True)
         self._specialiser = Specialiser(written.roots)
         self._variants: list[Variant] = []
         self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}

@@ -9,9 +9,11 @@ import numpy as np
 from scanengine.graph import sizes as algebra
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import Size, at_most, less, maximum, minimum, select
+from scanengine.ops.annotations import unannotated
 from scanengine.ops.elementwise import cast, common_shape, elementwise
 from scanengine.ops.leaves import INDEX, constant
 from scanengine.ops.movement import broadcast, reshape
+from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Span, whole
 from scanengine.shapecheck.data import read_array
 from scanengine.shapecheck.faults import Code
@@ -149,7 +151,19 @@ def _route(checks: Checks, x: Value, key: Any) -> Route:
         bounds=(*bounds[:axis], *[(None, None, None)] * len(index_shape), *bounds[axis:]),
         final_order=(*others[:lead], *index_axes, *others[lead:]),
         shape=(*sizes[:before], *index_shape, *sizes[before:]),
+        in_last_step=_is_history(x) and _is_last(per_axis[0] if 0 in indexed else bounds[0], x.shape[0]),
     )
+
+
+def _is_history(x: Value) -> bool:
+    x = unannotated(x)
+    return isinstance(x.op, Scan) and x in x.op.results(x.node).stacked
+
+
+def _is_last(entry: _Index | Bounds, size: Size) -> bool:
+    if isinstance(entry, _Index):
+        return not entry.positions.ndim and entry.positions.as_size() in (-1, size - 1)
+    return entry == (-1, None, None)
 
 
 def _checked_indices(checks: Checks, x: Value, indices: dict[int, _Index]) -> list[Value]:
@@ -192,7 +206,8 @@ def _write(name: str, target: TensorVariable, new: TensorLike, *, adds: bool) ->
         )
     checks = Checks(name, target._value, part._value)
     checks.mention(target._value)
-    value = stored(name, new, base)
+    # NumPy refuses to store one of its own integers that does not fit, but lets a sum wrap round.
+    value = stored(name, int(new) if isinstance(new, np.integer) and not adds else new, base)
     while value.ndim > target.ndim:  # NumPy allows extra leading axes of length 1
         checks.equal(value.shape[0], 1, Code.FIT, (None, part.ndim - value.ndim))
         value = reshape(value, value.shape[1:])

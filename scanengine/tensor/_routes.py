@@ -14,7 +14,7 @@ from scanengine.graph.sizes import Shape, Size, less, maximum, minimum, shorten
 from scanengine.graph.tracing import traced_loops
 from scanengine.ops.annotations import Clamped
 from scanengine.ops.elementwise import add, multiply
-from scanengine.ops.gather import gather, scatter
+from scanengine.ops.gather import gather, scatter, take_row
 from scanengine.ops.leaves import from_size, iota
 from scanengine.ops.movement import broadcast, reshape, transpose, zeros_like
 from scanengine.ops.slices import Span, Window, set_slice, take_slice, whole
@@ -71,6 +71,16 @@ def _inverse(order: tuple[int, ...]) -> list[int]:
 def _read_sliced_first(selection: Selection, x: Value) -> Value:
     spans = selection.sliced
     return selection.gathered(take_slice(x, tuple(spans.get(at, Span(0, n)) for at, n in enumerate(x.shape))))
+
+
+def _read_last_row(selection: Selection, x: Value) -> Value:
+    """Take the row first: a loop that is read only as ``hs[-1]`` stores no history."""
+    row = reshape(take_row(x, -1), (1, *x.shape[1:]))
+    if 0 not in selection.indexed:  # an index needs no change, since it is clamped to the one row
+        window, at = list(selection.window), 0 if selection.axis else len(selection.index_shape)
+        window[at] = Span(0, window[at].length)
+        selection = replace(selection, window=tuple(window))
+    return selection.read(row)
 
 
 def _block(selection: Selection, x: Value) -> Window:
@@ -137,9 +147,11 @@ class Route:
     """For each axis of what is gathered."""
     final_order: tuple[int, ...]
     shape: Shape
+    in_last_step: bool
+    """Whether the array is the history of a loop, and the part lies in its last row."""
 
     def read(self, x: Value) -> Value:
-        part = self._selected(x)
+        part = _read_last_row(self.selection, x) if self.in_last_step else self._selected(x)
         if asked := [bound for bounds in self.bounds for bound in bounds if bound is not None]:
             written = tuple((a is not None, b is not None, c is not None) for a, b, c in self.bounds)
             part = apply(Clamped(written), [part, self.selection.gathered(x)], asked)

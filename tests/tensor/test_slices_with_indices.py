@@ -92,6 +92,55 @@ def test_a_slice_of_the_last_state_stores_no_history(compiled_device):
     assert f.stats.peak_bytes < 100_000
 
 
+def test_one_row_of_the_last_state_stores_no_history(device):
+    h0, n = T.dmatrix("h0"), T.lscalar("n")
+    hs, _ = se.scan(lambda h: h + 1, None, [h0], n_steps=n)
+    f = se.function([h0, n], hs[-1, 0])
+    assert_array_equal(f(np.zeros((4, 64)), 5000), np.full(64, 5000))
+    assert f.stats.peak_bytes < 100_000
+
+
+def parts_of_last_row(hs, i):
+    last = hs.shape[0] - 1
+    return [
+        hs[-1, i, 2],
+        hs[last, i],
+        hs[-1, :, i],
+        hs[-1, PAIR],
+        hs[-1, i : i + 2, None, PAIR],
+        *tails(hs, i),
+    ]
+
+
+def tails(hs, i):
+    return [hs[-1:], hs[-1:, i], hs[-1:, :2, PAIR], hs[-1:, PAIR, :, i], hs[None, -1:, ..., ::-1]]
+
+
+def alternating(h, n):
+    return se.scan(lambda h: 1 - h, None, [h], n_steps=n)[0]
+
+
+def test_any_part_of_the_last_row_stores_no_history(device):
+    f, h = se.jit(lambda h, n, i: parts_of_last_row(alternating(h, n), i)), np.arange(96.0).reshape(4, 8, 3)
+    assert_same(f(h, 501, 1), parts_of_last_row(np.stack([1 - h]), 1))
+    assert f.stats.peak_bytes < 50 * h.nbytes
+
+
+def test_parts_of_the_last_row_have_the_gradients_of_a_stored_history(device):
+    def gradients(h, n, i):
+        hs = alternating(h, n)
+        return [se.grad(sum((y**2).sum() for y in parts_of_last_row(x, i)), h) for x in (hs, hs * 1)]
+
+    assert_array_equal(*se.jit(gradients)(np.arange(96.0).reshape(4, 8, 3), 3, 1))
+
+
+def test_a_loop_of_no_steps_has_an_empty_tail_and_no_last_row(device):
+    h = np.ones((4, 8, 3))
+    assert_same(se.jit(lambda h, n: tails(alternating(h, n), 1))(h, 0), tails(np.ones((0, 4, 8, 3)), 1))
+    with pytest.raises(IndexError, match="index -1 is out of range for axis 0"):
+        se.jit(lambda h, n: alternating(h, n)[-1, 0])(h, 0)
+
+
 def test_an_empty_axis_is_safe_where_its_index_is_never_reached(device):
     def f(x, steps, j):
         step = lambda y, t: (T.set_subtensor(y[t : t + 2, j], x[t : t + 2, j]), x[:2, j].sum())  # noqa: E731

@@ -20,7 +20,7 @@ from scanengine.autodiff.held import holding
 from scanengine.graph.node import watermark
 from scanengine.graph.tracing import traced_loops
 from scanengine.loops import nests
-from scanengine.loops.protocol import Updates
+from scanengine.loops.protocol import NOT_AN_OUTPUT, Updates
 from scanengine.runtime.devices import backend_for
 from scanengine.runtime.function import Function, Stats, function
 from scanengine.runtime.jit_arguments import NUMBERS, input_for, kind_of, stand_in_for, with_originals
@@ -256,6 +256,8 @@ class Jitted:
             _applied.reset(token)
         if self._applies_updates:
             results, updates = self._own_state.adopt(*take_updates(results), began)
+        if isinstance(results, Updates) and not results:
+            raise TypeError(NOT_AN_OUTPUT)
         results, updates = in_sequence(applied, results, updates)
         outputs, of_results = nests.flatten(results)
         for output in outputs:

@@ -11,6 +11,7 @@ from scanengine.gpu.foreign import from_gpu
 from scanengine.graph.node import DType
 from scanengine.graph.sizes import dim
 from scanengine.ops.leaves import constant, new_input
+from scanengine.shapecheck.data import read_array
 from scanengine.tensor._convert import as_tensor, to_dtype
 from scanengine.tensor._shared import SharedVariable, Storage
 from scanengine.tensor._variable import TensorVariable
@@ -44,6 +45,8 @@ def input_for(leaf: Any, name: str) -> TensorVariable:
             "to keep it a Python value, name it in jit's `static`"
         )
     dtype, ndim = kind
+    if dtype.kind not in "biuf":
+        read_array(leaf, f"argument `{name}`")  # which names the column of a table that is to blame
     return TensorVariable(new_input(to_dtype(dtype), tuple(dim(None).size for _ in range(ndim)), name))
 
 

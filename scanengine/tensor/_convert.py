@@ -189,10 +189,8 @@ def stored(operation: str, x: TensorLike, target: Value) -> Value:
 
 
 def filler(x: TensorLike, dtype: DType) -> Value:
-    """`x` as elements of `dtype`. Each integer that is written out must fit, in a list or from NumPy too."""
-    if isinstance(x, list | tuple):
-        return as_tensor(x, dtype=dtype)._value
-    return converted(operand(int(x) if isinstance(x, np.integer) else x), dtype)
+    """`x` as elements of `dtype`. The Python numbers of a list are weak, each on its own."""
+    return as_tensor(x, dtype=dtype)._value if isinstance(x, list | tuple) else converted(operand(x), dtype)
 
 
 def promotion_type(x: TensorVariable) -> Any:

@@ -81,7 +81,9 @@ def _spread(name: str, x: TensorLike, axis: Any, dtype: Any, ddof: int, keepdims
     reduction = _Reduction(name, x, axis)
     value, result = reduction.as_float(dtype)
     centred = elementwise("subtract", value, reduction.average(value))
-    variance = reduction.average(multiply(centred, centred), ddof)
+    variance = reduction.average(
+        multiply(centred, centred), int(ddof) if isinstance(ddof, np.integer) else ddof
+    )
     return reduction.finish(
         cast(elementwise("sqrt", variance) if name == "std" else variance, result), keepdims
     )

@@ -144,6 +144,7 @@ def doubled(x):
 SLIPS = {
     "output": lambda x: se.function([x], doubled(x)[-1]),
     "among outputs": lambda x: se.function([x], {"x": x, "last": doubled(x)[-1]}),
+    "result of jit": lambda x: se.jit(lambda x: doubled(x)[-1])(np.ones(2)),
     "the pair": lambda x: se.function([x], doubled(x)),
     "sequence": lambda x: doubled(doubled(x)[-1]),
     "argument": lambda x: T.tanh(doubled(x)[-1]),

@@ -106,6 +106,8 @@ COLUMNS = {
 }
 TAKERS = {
     "function": lambda table: as_argument(table, 2),
+    "jit": lambda table: se.jit(lambda x: x)(table),
+    "jit nest": lambda table: se.jit(lambda nest: nest["a"])({"a": table}),
     "operand": lambda table: (table + T.zeros(())).eval(),
     "shared": lambda table: se.shared(table).get_value(),
 }

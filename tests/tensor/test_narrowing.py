@@ -94,6 +94,12 @@ def test_a_declared_size_or_a_number_that_does_not_fit_is_refused_while_building
             build()
 
 
+def test_a_numpy_integer_keeps_its_value_where_numpy_takes_it():
+    assert T.inc_subtensor(T.as_tensor(np.int8([-100]))[0], np.int64(200)).eval() == 100
+    assert_same(T.full(2, np.int64(-1), "uint8").eval(), np.full(2, np.int64(-1), "uint8"))
+    assert T.var(np.arange(300.0), ddof=np.uint8(1)).eval() == pytest.approx(np.arange(300.0).var(ddof=1))
+
+
 def test_a_counter_that_outgrows_a_dtype_is_refused_at_that_step(device):
     f = se.jit(lambda x: se.recur(lambda count, x_t: (count + 1, x_t + count), 0, x)[1])
     assert_array_equal(f(np.zeros(128, "int8")), np.arange(128))

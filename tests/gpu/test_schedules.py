@@ -81,9 +81,9 @@ def test_float16_training_matches_the_reference(schedule, hidden, batch):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @examples(quick=2, long=300)
 @given(programs(work=20_000, effort=40))
-def test_generated_recurrences_match_the_reference(schedule, program):
+def test_generated_recurrences_match_numpy(schedule, program):
     with only(schedule):
-        verify(partial(claims.compiled_equals_reference, device="cuda"), program)
+        verify(partial(claims.equals_numpy, device="cuda"), program)
 
 
 def recurrence(hidden, *, batch="B"):

@@ -2,71 +2,65 @@
 
 from __future__ import annotations
 
-import functools
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from hypothesis import assume
+from numpy.random import default_rng
 
 import scanengine as se
 from scanengine.passes import pipeline
 from scanengine.passes.rewrite import Target
 from scanengine.runtime.reference import Interpreter, ReferenceBackend
 from tests.properties import script
-from tests.properties.agreement import assert_agree
+from tests.properties.agreement import ROUNDING, TRIALS, assert_agree
 from tests.properties.plain import Run
+from tests.properties.tape import Arithmetic
 
 _NUDGES = (1e-6, 1e-8, 1e-4)
 """A difference is tried with the next of these if it straddles a kink, or drowns in rounding."""
 
 
-def scan_equals_the_plain_loop(program):
-    loaded = script.load(replace(program, order=0))
-    scanned = loaded["compile_for"]("reference")
-    for sizes, values in zip(program.calls, loaded["calls"], strict=True):
-        looped = functools.partial(lambda sizes, values: Run(program, sizes, values).results, sizes)
-        assert_agree(scanned(values), looped, values, program.precision)
-
-
-def compiled_equals_reference(program, device, **settings):
-    loaded = script.load(program)
-    reference = loaded["compile_for"]("reference")
+def equals_numpy(program, device, **settings) -> Counter:
+    """Values, updates and gradients, at each call. Counts the results by how closely they could be held."""
+    loaded, counts = script.load(program), Counter()
     with se.config.change(**settings):
-        compiled = loaded["compile_for"](device)
-    for values in loaded["calls"]:
-        before = {name: array.copy() for name, array in values.items()}
-        assert_agree(compiled(values), reference, before, program.precision)
-        np.testing.assert_equal(values, before, "an argument was written to")
+        call = loaded["compile_for"](device)
+        for at, (sizes, values) in enumerate(zip(program.calls, loaded["calls"], strict=True)):
+            before = {name: array.copy() for name, array in values.items()}
+            try:
+                counts += _assert_like_the_plain_loop(call(values), program, sizes, before)
+                np.testing.assert_equal(values, before, "an argument was written to")
+            except Exception as error:
+                error.add_note(f"in calls[{at}]")
+                raise
+    return counts
 
 
-def gradients_equal_finite_differences(program):
-    """The first order against the plain loop's cost, and the second against the first."""
+def _assert_like_the_plain_loop(found, program, sizes, values):
+    plain = Run(program, sizes, values)
+    error = ROUNDING * float(np.finfo(program.precision).eps)
+    rounded = (Run(program, sizes, values, Arithmetic(error, default_rng(n))).results for n in range(TRIALS))
+    # Whether a cotangent of 0 meets a NaN depends on which zeros an implementation leaves out.
+    first_gradient = len(program.updated) + len(program.outputs) + 1
+    free = () if plain.is_finite else range(first_gradient, len(found))
+    return assert_agree(found, plain.results, rounded, program.precision, may_differ_in_nan=free)
+
+
+def numpy_gradients_equal_finite_differences(program):
+    """The oracle's own derivatives: those of each order against the cost that they are taken of."""
     program = replace(program, outputs=())
-    if any(loop.truncate for loop in program.loops()):
-        program = replace(program, order=1)  # a truncated gradient is the gradient of no function
-    loaded, first_order = script.load(program), script.load(replace(program, order=1))
-    differentiated, once = (each["compile_for"]("reference") for each in (loaded, first_order))
-    sizes, values = program.calls[0], loaded["calls"][0]
-    start, count = len(program.updated) + 1, len(program.floats)
-    results, base = differentiated(values), Run(program, sizes, values)
-    assume(all(np.isfinite(x).all() for x in results))
-
-    def second_cost(values):
-        cost, *gradients = once(values)[start - 1 :]
-        return cost + sum(np.sqrt(1 + gradient * gradient).sum() for gradient in gradients)
-
-    gradients = dict(zip(program.floats, results[start:], strict=False))
-    _assert_slopes(lambda values: Run(program, sizes, values, frozen=base).cost, values, gradients)
-    if program.order > 1:
-        _assert_slopes(
-            second_cost, values, dict(zip(program.floats, results[start + count + 1 :], strict=True))
-        )
+    sizes, values = program.calls[0], script.data(program)[0]
+    results, count = Run(program, sizes, values).results, len(program.floats)
+    for at in range(len(program.updated), len(results), count + 1):
+        gradients = dict(zip(program.floats, results[at + 1 :], strict=False))
+        _assert_slopes(lambda values, at=at: Run(program, sizes, values).results[at], values, gradients)
 
 
 def _assert_slopes(cost, values, gradients):
     """Along one random direction for each input."""
-    rng = np.random.default_rng(0)
+    rng = default_rng(0)
     for name, gradient in gradients.items():
         assert (gradient.dtype, gradient.shape) == (values[name].dtype, values[name].shape)
         direction = rng.normal(size=gradient.shape)
@@ -77,8 +71,8 @@ def _assert_slopes(cost, values, gradients):
             if abs(claimed - slopes[-1]) <= 1e-6 * (1 + np.linalg.norm(gradient)) + 1e-15 * abs(up) / nudge:
                 break
         else:
-            assume(np.ptp(slopes) <= 1e-3 * (1 + abs(slopes[0])))  # or else the cost has no slope to find
-            raise AssertionError(f"the gradient for {name} gives the slope {claimed}, but it is {slopes}")
+            has_no_slope = np.ptp(slopes) > 1e-3 * (1 + abs(slopes[0]))
+            assert has_no_slope, f"the gradient for {name} gives the slope {claimed}, but it is {slopes}"
 
 
 def each_pass_keeps_values(program, product_rows=None):
@@ -91,13 +85,24 @@ def each_pass_keeps_values(program, product_rows=None):
         return lambda values: interpreter.run(list(values.values()), dims).arrays
 
     as_written, values = interpreted(roots), dict(enumerate(arrays))
+    expected = as_written(values)
     for each in pipeline.PIPELINES["fast_run"]:
         before, roots = roots, pipeline.optimise(roots, [each], Target(product_rows))
         try:
             if roots != before:
-                assert_agree(interpreted(roots)(values), as_written, values, program.precision)
+                nearby = (as_written(_nudged(values, program.precision, n)) for n in range(TRIALS))
+                assert_agree(interpreted(roots)(values), expected, nearby, program.precision)
         except AssertionError as error:
             raise AssertionError(f"after the pass `{each.__name__}`: {error}") from None
+
+
+def _nudged(values, precision, seed):
+    """The floats, moved in their last bits."""
+    rng, error = default_rng(seed), 2 * ROUNDING * float(np.finfo(precision).eps)
+    return {
+        name: np.asarray(x * rng.normal(1, error, x.shape), x.dtype) if x.dtype.kind == "f" else x
+        for name, x in values.items()
+    }
 
 
 def _first_call(program):

@@ -3,129 +3,115 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 import types
 
 import numpy as np
 
-from tests.properties.program import Choice, Let, Loop, Program, Sizes, length
+from tests.properties import plain_tensor as T
+from tests.properties.plain_random import Stream
+from tests.properties.program import Call, Choice, Let, Loop, Program, Sizes, length
+from tests.properties.tape import ARITHMETIC, Arithmetic, Taped, alias, grad
 
-
-def _widened(function):
-    """`function` in float64, so that the textbook formula will do."""
-    return lambda x, *rest: np.asarray(function(np.asarray(x, "float64"), *rest)).astype(x.dtype)
-
-
-def _logsumexp(x, axis):
-    return np.logaddexp.reduce(x, axis, keepdims=True)
-
-
-def _set_subtensor(target, new):
-    copy, key = target
-    copy[key] = new
-    return copy
-
-
-def _inc_subtensor(target, new):
-    copy, key = target
-    np.add.at(copy, key, np.broadcast_to(new, copy[key].shape))
-    return copy
-
-
-class _Target:
-    """``_Target(x)[key]`` is a copy of `x` and the key."""
-
-    def __init__(self, array):
-        self._array = array
-
-    def __getitem__(self, key):
-        return self._array.copy(), key
-
-
-NUMPY = types.SimpleNamespace(
-    **vars(np),
-    relu=lambda x: np.maximum(x, 0),
-    sigmoid=_widened(lambda x: 1 / (1 + np.exp(-x))),
-    softplus=_widened(lambda x: np.logaddexp(x, 0)),
-    erf=_widened(np.vectorize(math.erf, otypes=[float])),
-    logsumexp=_widened(lambda x, axis: _logsumexp(x, axis).squeeze(axis)),
-    softmax=_widened(lambda x, axis: np.exp(x - _logsumexp(x, axis))),
-    log_softmax=_widened(lambda x, axis: x - _logsumexp(x, axis)),
-    set_subtensor=_set_subtensor,
-    inc_subtensor=_inc_subtensor,
-)
+_GLOBALS = {"np": np, "T": T, "se": types.SimpleNamespace(grad=lambda cost, x, **_: grad(cost, [x])[0])}
 
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(expression):
-    return compile(re.sub(r"_subtensor\((\w+)\[", r"_subtensor(_Target(\1)[", expression), "<plain>", "eval")
-
-
-def _evaluate(expression, known):
-    return np.asarray(eval(_compiled(expression), {"T": NUMPY, "_Target": _Target}, known))
+    return compile(re.sub(r"_subtensor\((\w+)\[", r"_subtensor(\1.at[", expression), "<plain>", "eval")
 
 
 class Run:
-    """One evaluation of a program.
+    """One evaluation of a program. Its `results` are those of a call of the program's script."""
 
-    Given an earlier run as `frozen`, each step that a truncated gradient does not reach keeps the
-    results that it had there. The cost then changes with the inputs as that gradient says.
-    """
-
-    def __init__(self, program: Program, sizes: Sizes, values: dict, frozen: Run | None = None):
+    def __init__(self, program: Program, sizes: Sizes, values: dict, arithmetic: Arithmetic | None = None):
         self._sizes = sizes
-        self._frozen = {} if frozen is None else frozen._unreached
-        self._unreached = {}
+        self._seeds = {x.name: values[x.name] for x in program.inputs if x.kind == "stream"}
+        self._steps = []
         self._updated = {}
-        known = {name: np.asarray(value) for name, value in values.items()}
-        with np.errstate(all="ignore"):
-            self._run(program.body, known, ())
-            self.cost = sum(_evaluate(term, known) for term in program.cost)
-        self.results = [self._updated[name] for name in program.updated] + [known[x] for x in program.outputs]
+        arithmetic = arithmetic or Arithmetic()
+        token = ARITHMETIC.set(arithmetic)
+        try:
+            with np.errstate(all="ignore"):
+                results = self._results(program, {name: Taped(array) for name, array in values.items()})
+        finally:
+            ARITHMETIC.reset(token)
+        self.results = [x.array for x in results]
+        self.is_finite = arithmetic.is_finite
+        """Whether nothing was computed from NaN or infinity. The inputs may hold some that are not read."""
 
-    def _run(self, body, known, place):
+    def _results(self, program, known):
+        self._run(program.body, known)
+        self._updated |= {name: known[new] for name, new in program.updates.items()}
+        results = [self._updated[name] for name in program.updated] + [known[x] for x in program.outputs]
+        cost = sum(self._evaluate(term, known) for term in program.cost)
+        for _ in range(program.order):
+            gradients = grad(cost, [known[name] for name in program.floats])
+            results += [cost, *gradients]
+            cost = sum((T.sqrt(1 + g * g).astype(cost.dtype).sum() for g in gradients), cost)
+        return results
+
+    def _evaluate(self, expression, known):
+        code = _compiled(expression)
+        streams = {x: Stream(self._seeds[x], self._steps) for x in code.co_names if x in self._seeds}
+        named = {x: known[x]() if callable(known[x]) else known[x] for x in code.co_names if x in known}
+        value = eval(code, _GLOBALS, named | streams)
+        return value if isinstance(value, Taped) else Taped(value)
+
+    def _run(self, body, known):
         for statement in body:
             match statement:
+                case Let(name, _, expression, is_lazy=True):
+                    known[name] = functools.partial(self._evaluate, expression, dict(known))
                 case Let(name, type, expression):
-                    known[name] = array = _evaluate(expression, known)
-                    assert type is None or (array.dtype, array.shape) == (type.dtype, self._shape(type)), name
-                case Choice(name, condition, if_true, if_false):
-                    known[name] = _evaluate(if_true if _evaluate(condition, known) else if_false, known)
+                    known[name] = x = self._evaluate(expression, known)
+                    assert type is None or (x.dtype, x.shape) == (type.dtype, self._shape(type)), name
+                case Choice(names, condition, if_true, if_false):
+                    taken = if_true if self._evaluate(condition, known) else if_false
+                    known.update(zip(names, self._run_block(taken, known), strict=True))
+                case Call(name, _, arguments, block):
+                    parameters = {parameter: alias(known[given]) for parameter, given in arguments.items()}
+                    [known[name]] = self._run_block(block, known | parameters)
                 case Loop():
-                    self._run_loop(statement, known, (*place, statement.name))
+                    self._run_loop(statement, known)
+
+    def _run_block(self, block, outside):
+        self._run(block.body, known := dict(outside))
+        return [known[name] for name in block.results]
 
     def _shape(self, type):
         return tuple(length(dim, self._sizes) for dim in type.shape)
 
-    def _run_loop(self, loop, outside, place):
+    def _run_loop(self, loop, outside):
         known = dict(outside)
-        times = [_times(each.taps, len(known[each.source]), loop.backwards) for each in loop.sequences]
-        count = min(map(len, times)) if loop.n_steps is None else int(_evaluate(loop.n_steps, known))
+        times = [_times(each.taps, known[each.source].shape[0], loop.backwards) for each in loop.sequences]
+        count = min(map(len, times)) if loop.n_steps is None else int(self._evaluate(loop.n_steps, known))
         pasts = [_first_rows(output.state, known) for output in loop.outputs]
-        steps = []
+        made = []
         for step in range(count):
             for sequence, its_times in zip(loop.sequences, times, strict=True):
                 for tap, name in sequence.taps.items():
-                    known[name] = known[sequence.source][its_times[step] + tap, ...]
+                    known[name] = known[sequence.source][its_times[step] + tap]
             for output, past in zip(loop.outputs, pasts, strict=True):
-                known |= {name: past[tap] for tap, name in output.state.taps.items()} if output.state else {}
-            self._run(loop.body, known, (*place, step))
+                for tap, name in output.state.taps.items() if output.state else ():
+                    known[name] = alias(past[tap])
+            self._steps.append(step)
+            self._run(loop.body, known)
+            self._steps.pop()
             stops = loop.until is not None and bool(known[loop.until])
-            made = [known[x.value] for x in loop.outputs], {x: known[new] for x, new in loop.updates.items()}
-            rows, updates = self._frozen.get((*place, step), made)
-            steps.append((rows, updates))
-            known |= updates
-            for past, row in zip(pasts, rows, strict=True):
+            made.append([alias(known[x]) for x in (*(y.value for y in loop.outputs), *loop.updates.values())])
+            known.update(zip(loop.updates, made[-1][len(pasts) :], strict=True))
+            for past, row in zip(pasts, made[-1], strict=False):
                 past.append(row)
             if stops:
                 break
-        if loop.truncate is not None:
-            self._unreached |= {(*place, step): made for step, made in enumerate(steps[: -loop.truncate])}
+        for row in (row for rows in made[: -(loop.truncate or len(made))] for row in rows):
+            row.parents = []  # a truncated gradient takes it for a constant
         self._updated |= {name: known[name] for name in loop.updates}
-        for at, output in enumerate(loop.outputs):
-            stacked = np.array([rows[at] for rows, _ in steps], output.type.dtype)
-            outside[output.name] = stacked.reshape(len(steps), *self._shape(output.type))
+        for at, (output, past) in enumerate(zip(loop.outputs, pasts, strict=True)):
+            empty = T.zeros((0, *self._shape(output.type)), output.type.dtype)
+            stacked = past[-1] if loop.folds else T.stack([rows[at] for rows in made], 0) if made else empty
+            outside[output.name] = stacked
 
 
 def _times(taps, rows, backwards):
@@ -138,4 +124,4 @@ def _first_rows(state, known):
     if state is None:
         return []
     initial = known[state.initial]
-    return [initial] if list(state.taps) == [-1] else [initial[row, ...] for row in range(len(initial))]
+    return [initial] if list(state.taps) == [-1] else [initial[row] for row in range(initial.shape[0])]

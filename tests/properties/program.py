@@ -6,8 +6,9 @@ names of earlier values. `script.py` turns a program into scans, and `plain.py` 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 Dim = tuple[str | int, ...]
 """A sum of named sizes and numbers, such as ``("S", 2)``."""
@@ -46,8 +47,9 @@ class Input:
     type: Type
     declared: tuple[int | str | None, ...]
     data: str
-    """An expression for its contents, over ``rng`` and the named sizes."""
-    is_shared: bool
+    """An expression for its contents, over ``rng``, the named sizes and the earlier inputs."""
+    kind: Literal["argument", "shared", "stream"]
+    """A random stream is drawn from once, and its data is its seed."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +58,39 @@ class Let:
     type: Type | None
     """None where the shape depends on values."""
     expression: str
+    feature: str | None = None
+    """What the statement is there to exercise, if its text does not show it."""
+    is_lazy: bool = False
+    """Whether only expressions in branches read it, so that it must not run unless one of them does."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Statements whose names nothing outside may use."""
+
+    body: tuple[Statement, ...]
+    results: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A lazy choice between two expressions."""
+    """An ``ifelse``: only the block that is chosen runs."""
+
+    names: tuple[str, ...]
+    condition: str
+    if_true: Block
+    if_false: Block
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a ``jit`` function, which is defined on the spot."""
 
     name: str
-    condition: str
-    if_true: str
-    if_false: str
+    function: str
+    arguments: dict[str, str]
+    """The value given for each parameter."""
+    block: Block
 
 
 @dataclass(frozen=True)
@@ -93,19 +118,44 @@ class Output:
 @dataclass(frozen=True)
 class Loop:
     name: str
+    steps: Dim
+    """How many it takes, unless it stops early."""
     sequences: tuple[Sequence, ...]
     body: tuple[Statement, ...]
     outputs: tuple[Output, ...]
-    updates: dict[str, str]
+    updates: dict[str, str] = field(default_factory=dict)
     """The next value of each shared input that the step updates."""
-    until: str | None
-    n_steps: str | None
-    backwards: bool
-    truncate: int | None
-    checkpoint: int | None
+    until: str | None = None
+    n_steps: str | None = None
+    backwards: bool = False
+    truncate: int | None = None
+    checkpoint: int | None = None
+    folds: bool = False
+    """Whether the outputs are the last states, and not stacked. Such a loop is a ``recur``."""
 
 
-Statement = Let | Choice | Loop
+Statement = Let | Choice | Call | Loop
+
+
+def defined(statement: Statement) -> tuple[str, ...]:
+    """The names that later statements may use."""
+    match statement:
+        case Choice(names):
+            return names
+        case Loop(outputs=outputs):
+            return tuple(output.name for output in outputs)
+    return (statement.name,)
+
+
+def walk(body, around=()) -> Iterator[tuple[Statement, tuple[Statement, ...]]]:
+    """Every statement at any depth, with those that enclose it."""
+    for statement in body:
+        yield statement, around
+        match statement:
+            case Choice(_, _, if_true, if_false):
+                yield from walk(if_true.body + if_false.body, (*around, statement))
+            case Call(block=Block(inner)) | Loop(body=inner):
+                yield from walk(inner, (*around, statement))
 
 
 @dataclass(frozen=True)
@@ -120,20 +170,21 @@ class Program:
     calls: tuple[Sizes, ...]
     precision: str
     """The narrowest float dtype in the program."""
+    updates: dict[str, str] = field(default_factory=dict)
+    """The new value of each shared input that is updated outside the loops."""
+    is_jitted: bool = False
+    """Whether `jit` traces it, and so declares no size."""
 
     def __repr__(self) -> str:
         return f"<program of {len(self.inputs)} inputs and {len(self.loops())} loops>"
 
     def loops(self) -> list[Loop]:
         """Those inside others too."""
-        found = [statement for statement in self.body if isinstance(statement, Loop)]
-        for loop in found:
-            found += [statement for statement in loop.body if isinstance(statement, Loop)]
-        return found
+        return [statement for statement, _ in walk(self.body) if isinstance(statement, Loop)]
 
     @property
     def updated(self) -> list[str]:
-        return [name for loop in self.loops() for name in loop.updates]
+        return [*(name for loop in self.loops() for name in loop.updates), *self.updates]
 
     @property
     def floats(self) -> list[str]:

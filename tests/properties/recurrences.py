@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tests.properties import expressions
+from tests.properties import buffers, expressions
 from tests.properties.program import Loop, Output, Sequence, State, Type, plus
-from tests.properties.writer import Scope
+from tests.properties.writer import Scope, spelled
 
 MAX_STEPS = 400
 """Of all the loops around any one step together."""
@@ -22,6 +22,7 @@ class Open(NamedTuple):
     past: str
     state: State | None
     """None if `past` is a shared input."""
+    is_buffer: bool = False
 
 
 def argument(w, type):
@@ -35,8 +36,8 @@ def new_sequence(w, type, *, exact=False):
     if len(type.shape) >= expressions.MAX_RANK or not w.fits(*type.shape):
         return None
     scope = w.scope
-    taps = w.pick(SEQUENCE_TAPS) if w.chance(25) else [0]
-    unread = 0 if exact or not w.chance(20) else 2
+    taps = w.pick(SEQUENCE_TAPS) if w.chance(25) and not scope.folds else [0]
+    unread = 0 if exact or scope.folds or not w.chance(20) else 2
     rows = plus(scope.steps, (max(0, *taps) - min(0, *taps) + unread,))
     with w.outside():
         source = expressions.value(w, type.of(rows, *type.shape))
@@ -53,18 +54,21 @@ def rows_of(w, source):
     return name
 
 
-def new_state(w, type, *, visible=True):
-    if len(w.scopes) == 2 and w.chance(15):
+def new_state(w, type, *, visible=True, buffer=None):
+    """A state that starts from a `buffer` has parts of it written at each step."""
+    if len(w.scopes) == 2 and not (buffer or w.scope.folds or w.scopes[0].blocks) and w.chance(15):
         names = [w.input(type, updated=True)]
         state = None
     else:
-        taps = w.pick(STATE_TAPS) if len(type.shape) < expressions.MAX_RANK and w.chance(20) else [-1]
+        has_room = len(type.shape) < expressions.MAX_RANK and not (buffer or w.scope.folds)
+        taps = w.pick(STATE_TAPS) if has_room and w.chance(20) else [-1]
         whole = type if taps == [-1] else type.of((-min(taps),), *type.shape)
         with w.outside():
-            initial = expressions.leaf(w, whole) if w.chance(70) else expressions.value(w, whole)
+            initial = buffer or (expressions.leaf(w, whole) if w.chance(70) else expressions.value(w, whole))
         names = [w.name("h") for _ in taps]
         state = State(initial, dict(zip(taps, names, strict=True)))
-    w.scope.states.append(Open(type, names[0], state))
+    is_buffer = bool(buffer) or (visible and buffers.suits(type) and w.chance(15))
+    w.scope.states.append(Open(type, names[0], state, is_buffer))
     if visible:
         w.scope.values |= dict.fromkeys(names, type)
     return w.scope.states[-1]
@@ -72,14 +76,12 @@ def new_state(w, type, *, visible=True):
 
 def next_value(w, type, past):
     """Floats are kept from growing faster than the number of steps."""
-    form = w.pick(["squashed", "squashed", "squashed", "gated", "raw", "written", "passed"])
+    form = w.pick(["squashed", "squashed", "squashed", "gated", "raw", "passed"])
     if past not in w.scope.values:
         term = expressions.value(w, type)
         return w.let(type, f"{past} {'|' if type.dtype == 'bool' else w.pick('++-')} {term}")
-    if form == "written" and (expression := expressions.written(w, type, past)):
-        return w.let(type, expression)
     if form == "passed":
-        arguments = [name for name, each in w.scope.values.items() if each == type and name[0] != "v"]
+        arguments = [name for name, each in w.scope.values.items() if each == type and name[0] in "hsx"]
         return w.pick(arguments)
     new = expressions.value(w, type)
     if not type.is_float:
@@ -98,32 +100,17 @@ def stop_condition(w):
     return w.let(None, f"{expressions.value(w, Type('int64', ()))} % 5 == 4")
 
 
-def write_loop(w, type, steps, *, stops):
+def write_loop(w, type, steps, *, stops=False, folds=False, buffer=None):
     """A loop of `steps` steps, or fewer if it `stops`, whose first output has rows of `type`."""
-    depth, scope = w.depth, Scope(steps)
+    depth, scope = w.depth, Scope(steps, folds)
     with w.within([*w.scopes, scope]):
         w.depth = depth // 2
-        if w.chance(70):
-            new_sequence(
-                w, type.of(*type.shape[:-1], w.dim(type.shape[:-1])) if type.shape else type, exact=True
-            )
-        outputs, updates = [], {}
-        is_state = w.chance(80) and new_state(w, type, visible=w.chance(85)).state is not None
-        if not is_state:
-            outputs.append(Output(w.name("y"), expressions.value(w, type), type, None))
-        until = stop_condition(w) if stops else None
-        for each in scope.states:  # writing one may add another
-            new = next_value(w, each.type, each.past)
-            if each.state is None:
-                updates[each.past] = new
-            else:
-                outputs.append(Output(w.name("y"), new, each.type, each.state))
-        if scope.values and w.chance(30):
-            outputs.append(Output(w.name("y"), *w.pick(list(scope.values.items())), None))
+        outputs, updates, until = write_step(w, type, stops, buffer)
     w.depth = depth
     is_counted = not any(is_exact for _, is_exact in scope.sequences) or w.chance(15)
     loop = Loop(
         name=w.name("step"),
+        steps=steps,
         sequences=tuple(sequence for sequence, _ in scope.sequences),
         body=tuple(scope.body),
         outputs=tuple(outputs),
@@ -131,13 +118,46 @@ def write_loop(w, type, steps, *, stops):
         until=until,
         n_steps=w.size(steps) if is_counted else None,
         backwards=w.chance(25),
-        truncate=w.pick([1, 2, 4]) if w.chance(10) else None,
+        truncate=w.pick([1, 2, 4]) if w.truncates and not folds and w.chance(50) else None,
         checkpoint=w.pick([2, 1, 3, 5]) if w.chance(15) else None,
+        folds=folds,
     )
     w.scope.body.append(loop)
     if not stops:
-        w.scope.values |= {output.name: output.type.of(steps, *output.type.shape) for output in outputs}
+        w.scope.values |= {x.name: x.type if folds else x.type.of(steps, *x.type.shape) for x in outputs}
     return loop
+
+
+def write_step(w, type, stops, buffer):
+    """The outputs, the updates and the stop condition of the loop that is open."""
+    scope, outputs, updates = w.scope, [], {}
+    if w.chance(70):
+        row = type.of(*type.shape[:-1], w.dim(type.shape[:-1])) if type.shape else type
+        new_sequence(w, row, exact=True)
+    wants_state = buffer or scope.folds or w.chance(80)
+    if not (wants_state and new_state(w, type, visible=bool(buffer) or w.chance(85), buffer=buffer).state):
+        outputs.append(Output(w.name("y"), expressions.value(w, type), type, None))
+    until = stop_condition(w) if stops else None
+    for each in scope.states:  # writing one may add another
+        new = (buffers.rewritten if each.is_buffer else next_value)(w, each.type, each.past)
+        if each.state is None:
+            updates[each.past] = new
+        else:
+            outputs.append(Output(w.name("y"), new, each.type, each.state))
+    if scope.values and w.chance(30):
+        scope.shown.append(w.pick(list(scope.values)))
+    if not scope.folds:
+        outputs += [Output(w.name("y"), name, scope.values[name], None) for name in scope.shown]
+    return outputs, updates, until
+
+
+def only_if_stepped(w, type):
+    """Invariant work that gives NaN in just those calls in which the loop takes no step."""
+    if not type.is_float or len(w.scopes) == 1 or w.least(w.scope.steps):
+        return None
+    data = f"np.array(0.75 if {spelled(w.scope.steps)} else -1, '{type.dtype}')"
+    invariant = f"T.{w.pick(['log', 'sqrt'])}({w.input(type.of(), data)})"
+    return w.let(type, f"{expressions.value(w, type)} * {invariant}", "NaN in a loop of no steps")
 
 
 def has_room(w, steps):
@@ -153,11 +173,20 @@ def collapsed(w, output, steps):
     return expressions.summed(last_rows, output.type.dtype, 0, w.most(steps))
 
 
-def loop_result(w, type):
-    """An expression of `type` that is a whole stacked output, or is collapsed from one."""
-    if type.shape and has_room(w, type.shape[0]) and w.chance(60):
-        return write_loop(w, type.of(*type.shape[1:]), type.shape[0], stops=False).outputs[0].name
-    steps = w.dim(type.shape)
-    if not has_room(w, steps):
+def inner_steps(w, type):
+    """The steps of a new loop with rows of `type`, if there is room for one."""
+    steps = w.maybe_empty() if w.chance(15) else w.dim(type.shape)
+    return steps if has_room(w, steps) and w.fits(steps, *type.shape) else None
+
+
+def loop(w, type):
+    """A whole stacked output, one that is collapsed, or a last state."""
+    if len(type.shape) >= expressions.MAX_RANK:
         return None
+    if type.shape and has_room(w, type.shape[0]) and w.chance(45):
+        return write_loop(w, type.of(*type.shape[1:]), type.shape[0]).outputs[0].name
+    if (steps := inner_steps(w, type)) is None:
+        return None
+    if w.chance(35):
+        return write_loop(w, type, steps, folds=True).outputs[0].name
     return collapsed(w, write_loop(w, type, steps, stops=w.chance(20)).outputs[0], steps)

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
-from tests.properties.program import Choice, Let, Loop, Program
+from tests.properties.program import Call, Choice, Let, Loop, Program
 
-HEADER = ["import numpy as np", "import scanengine as se", "import scanengine.tensor as T", ""]
-FOOTER = """
-
-def compile_for(device):
-    f = se.function(arguments, results, updates=updates, device=device, on_unused_input="ignore")
-
+_HEADER = "import numpy as np\nimport scanengine as se\nimport scanengine.tensor as T\n"
+_HELPERS = {
+    "strided": '''
+def strided(x):
+    """`x`, in another layout at each call."""
+    layouts = [x, np.asfortranarray(x), np.flip(np.flip(x).copy()), np.repeat(x, 2, -1)[..., ::2]]
+    return layouts[rng.integers(4)]
+''',
+    "spoiled": '''
+def spoiled(x):
+    """`x`, with a few elements that are not finite."""
+    x = np.array(x)
+    for _ in range(rng.integers(1, 3) if x.size else 0):
+        x.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf, -np.inf])
+    return x
+''',
+}
+_FUNCTION = """\
+    results, updates = model(*arguments)
+    f = se.function(arguments, results, updates=updates, device=device, on_unused_input="ignore")"""
+_JIT = "    f = se.jit(lambda *arguments: model(*arguments)[0], device=device)"
+_CALL = """
     def call(values):
-        for variable in shared:
-            variable.set_value(values[variable.name])
-        found = f(*(values[variable.name] for variable in arguments))
-        return [*(variable.get_value() for variable in updated), *found]
+        for x in shared:
+            if not np.array_equal(x.get_value(), values[x.name], equal_nan=True):
+                x.set_value(values[x.name])
+        for name, stream in streams.items():
+            stream.seed(int(values[name]))
+        found = f(*(values[x.name] for x in arguments))
+        return [*(x.get_value() for x in updated), *found]
 
     return call
 """
@@ -22,20 +41,20 @@ def compile_for(device):
 
 def source(program: Program) -> str:
     """A call gives the updated inputs, the outputs, and for each order a cost and its gradients."""
-    lines = [*HEADER, *_data(program), *_inputs(program), "updates = {}", *_statements(program.body), ""]
-    lines += [f"updated = {_listed(program.updated)}", f"results = {_listed(program.outputs)}"]
-    if program.order:
-        lines += [f"wrt = {_listed(program.floats)}", f"cost = {' + '.join(program.cost)}"]
-        lines += ["grads = se.grad(cost, wrt, disconnected_inputs='ignore')", "results += [cost, *grads]"]
-    if program.order > 1:
-        lines += ["cost = sum((T.sqrt(1 + g * g).sum() for g in grads), cost)"]
-        lines += ["results += [cost, *se.grad(cost, wrt, disconnected_inputs='ignore')]"]
-    return "\n".join(lines) + FOOTER
+    compiling = ["def compile_for(device):", _JIT if program.is_jitted else _FUNCTION, _CALL]
+    return "\n".join([_HEADER, *_data(program), *_inputs(program), *_model(program), *compiling])
+
+
+def runnable(program: Program, device: str, **settings) -> str:
+    """The source, and lines that print the results of each call."""
+    lines = [f"se.config.{name} = {value!r}" for name, value in settings.items()]
+    lines += [f"f = compile_for({device!r})", "for values in calls:", "    print(f(values))", ""]
+    return "\n".join([source(program), *lines])
 
 
 def data(program: Program) -> list[dict]:
     """The inputs' values for each call."""
-    exec("\n".join([HEADER[0], *_data(program)]), namespace := {})
+    exec("\n".join(["import numpy as np", *_data(program)]), namespace := {})
     return namespace["calls"]
 
 
@@ -50,30 +69,52 @@ def _listed(items) -> str:
     return f"[{', '.join(items)}]"
 
 
+def _function(name, parameters, lines) -> list[str]:
+    return [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in lines)]
+
+
 def _data(program: Program) -> list[str]:
-    entries = [f"        {each.name}={each.data}," for each in program.inputs]
+    lines = [f"{x.name} = {x.data}" for x in program.inputs]
     calls = [f"data({', '.join(f'{name}={n}' for name, n in sizes.items())})" for sizes in program.calls]
+    returned = f"return dict({', '.join(f'{x.name}={x.name}' for x in program.inputs)})"
     return [
         "rng = np.random.default_rng(0)",
-        f"def data({', '.join(program.calls[0])}):",
-        *("    return dict(", *entries, "    )"),
+        *(text for name, text in _HELPERS.items() if any(f"{name}(" in line for line in lines)),
+        *_function("data", program.calls[0], [*lines, returned]),
         f"calls = {_listed(calls)}",
         "",
     ]
 
 
+def _names(program, kind) -> list[str]:
+    return [x.name for x in program.inputs if x.kind == kind]
+
+
 def _inputs(program: Program) -> list[str]:
-    lines = [
-        f"{x.name} = se.shared(calls[0]['{x.name}'], '{x.name}', shape={x.declared})"
-        if x.is_shared
-        else f"{x.name} = T.tensor('{x.name}', shape={x.declared}, dtype='{x.type.dtype}')"
-        for x in program.inputs
-    ]
+    forms = {
+        "argument": "{0.name} = T.tensor('{0.name}', shape={0.declared}, dtype='{0.type.dtype}')",
+        "shared": "{0.name} = se.shared(calls[0]['{0.name}'], '{0.name}', shape={0.declared})",
+        "stream": "{0.name} = se.RandomStream()",
+    }
     return [
-        *lines,
-        f"arguments = {_listed(x.name for x in program.inputs if not x.is_shared)}",
-        f"shared = {_listed(x.name for x in program.inputs if x.is_shared)}",
+        *(forms[x.kind].format(x) for x in program.inputs),
+        f"arguments = {_listed(_names(program, 'argument'))}",
+        f"shared, updated = {_listed(_names(program, 'shared'))}, {_listed(program.updated)}",
+        f"streams = dict({', '.join(f'{name}={name}' for name in _names(program, 'stream'))})",
+        "",
     ]
+
+
+def _model(program: Program) -> list[str]:
+    lines = ["updates = {}", *_statements(program.body), f"results = {_listed(program.outputs)}"]
+    lines += [f"updates[{old}] = {new}" for old, new in program.updates.items()]
+    if program.order:
+        lines += [f"wrt = {_listed(program.floats)}", f"cost = {' + '.join(program.cost)}"]
+        lines += ["grads = se.grad(cost, wrt, disconnected_inputs='ignore')", "results += [cost, *grads]"]
+    if program.order > 1:
+        lines += ["cost = sum((T.sqrt(1 + g * g).astype(cost.dtype).sum() for g in grads), cost)"]
+        lines += ["results += [cost, *se.grad(cost, wrt, disconnected_inputs='ignore')]"]
+    return [*_function("model", _names(program, "argument"), [*lines, "return results, updates"]), ""]
 
 
 def _statements(body) -> list[str]:
@@ -82,11 +123,37 @@ def _statements(body) -> list[str]:
         match statement:
             case Let(name, _, expression):
                 lines.append(f"{name} = {expression}")
-            case Choice(name, condition, if_true, if_false):
-                lines.append(f"{name} = se.ifelse({condition}, {if_true}, {if_false})")
+            case Choice(names, condition, if_true, if_false):
+                several = _listed if len(names) > 1 else "".join
+                sides = f"{several(if_true.results)}, {several(if_false.results)}"
+                lines += _statements(if_true.body + if_false.body)
+                lines.append(f"{several(names)} = se.ifelse({condition}, {sides})")
+            case Call(name, function, arguments, block):
+                inside = [*_statements(block.body), f"return {block.results[0]}"]
+                lines += ["@se.jit", *_function(function, arguments, inside)]
+                lines.append(f"{name} = {function}({', '.join(arguments.values())})")
             case Loop():
-                lines += _scan(statement)
+                lines += _recur(statement) if statement.folds else _scan(statement)
     return lines
+
+
+def _options(**options) -> str:
+    return ", ".join(f"{name}={value}" for name, value in options.items() if value)
+
+
+def _recur(loop: Loop) -> list[str]:
+    states = _listed(output.state.taps[-1] for output in loop.outputs)
+    step = [f"{states}, {_listed(each.taps[0] for each in loop.sequences)} = state, x"]
+    step += [*_statements(loop.body), f"return {_listed(output.value for output in loop.outputs)}, None"]
+    options = _options(
+        init=_listed(output.state.initial for output in loop.outputs),
+        xs=_listed(each.source for each in loop.sequences),
+        length=loop.n_steps,
+        reverse=loop.backwards,
+        checkpoint=loop.checkpoint,
+    )
+    results = _listed(output.name for output in loop.outputs)
+    return [*_function(loop.name, ["state", "x"], step), f"{results}, _ = se.recur({loop.name}, {options})"]
 
 
 def _scan(loop: Loop) -> list[str]:
@@ -97,21 +164,18 @@ def _scan(loop: Loop) -> list[str]:
         returned.append(f"{{{', '.join(f'{old}: {new}' for old, new in loop.updates.items())}}}")
     if loop.until:
         returned.append(f"se.until({loop.until})")
-    options = {
-        "sequences": _listed(_tapped("input", each.source, each.taps, 0) for each in loop.sequences),
-        "outputs_info": _listed(_tapped("initial", s.initial, s.taps, -1) if s else "None" for s in states),
-        "n_steps": loop.n_steps,
-        "go_backwards": loop.backwards,
-        "truncate_gradient": loop.truncate,
-        "checkpoint": loop.checkpoint,
-        "return_list": True,
-    }
-    arguments = ", ".join(f"{name}={value}" for name, value in options.items() if value)
+    options = _options(
+        sequences=_listed(_tapped("input", each.source, each.taps, 0) for each in loop.sequences),
+        outputs_info=_listed(_tapped("initial", s.initial, s.taps, -1) if s else "None" for s in states),
+        n_steps=loop.n_steps,
+        go_backwards=loop.backwards,
+        truncate_gradient=loop.truncate,
+        checkpoint=loop.checkpoint,
+        return_list=True,
+    )
     return [
-        f"def {loop.name}({', '.join(parameters)}):",
-        *(f"    {line}" for line in _statements(loop.body)),
-        f"    return {', '.join(returned)}",
-        f"{_listed(output.name for output in loop.outputs)}, more = se.scan({loop.name}, {arguments})",
+        *_function(loop.name, parameters, [*_statements(loop.body), f"return {', '.join(returned)}"]),
+        f"{_listed(output.name for output in loop.outputs)}, more = se.scan({loop.name}, {options})",
         *(["updates.update(more)"] if loop.updates else []),
     ]
 

@@ -6,11 +6,9 @@ import re
 import time
 from dataclasses import replace
 
-from hypothesis.errors import UnsatisfiedAssumption
-
 from tests.properties import script
 from tests.properties.plain import Run
-from tests.properties.program import Choice, Input, Let, Loop, Program
+from tests.properties.program import Block, Call, Choice, Input, Let, Loop, Program, walk
 from tests.properties.writer import random_data
 
 _SECONDS = 60
@@ -20,8 +18,6 @@ def verify(claim, program: Program):
     """Check `claim`. A failure carries the shortest script that a minute of shrinking can find."""
     try:
         claim(program)
-    except UnsatisfiedAssumption:
-        raise
     except Exception as error:
         small, failure = shrink(claim, program, error, time.monotonic() + _SECONDS)
         failure.add_note(f"in this program:\n\n{script.source(small)}")
@@ -36,7 +32,7 @@ def shrink(claim, program: Program, error: Exception, deadline: float) -> tuple[
             if not untried:
                 break
             at, untried = 0, False
-        elif isinstance(failure := _failure(claim, candidate := _pruned(candidates[at])), type(error)):
+        elif type(failure := _failure(claim, candidate := _pruned(candidates[at]))) is type(error):
             program, error, untried = candidate, failure, True
         else:
             at += 1
@@ -47,7 +43,7 @@ def _failure(claim, program):
     try:
         for sizes, values in zip(program.calls, script.data(program), strict=True):
             Run(program, sizes, values)
-    except (AssertionError, IndexError, ValueError):
+    except (AssertionError, IndexError, NameError, KeyError, ValueError):
         return None  # the change made the program invalid
     try:
         claim(program)
@@ -64,10 +60,18 @@ def _simpler(p: Program):
         yield from (
             replace(p, **{field: _without(items, at)}) for at in range(len(items)) if len(items) > keeps
         )
-    for body, inputs in _simpler_bodies(p.body, {x.name: x.type for x in p.inputs}):
+    if p.updates:
+        yield replace(p, updates={})
+    if p.is_jitted:
+        yield replace(p, is_jitted=False)
+    typed = [x for x, _ in walk(p.body) if isinstance(x, Let)]
+    for body, inputs in _simpler_bodies(p.body, {x.name: x.type for x in (*p.inputs, *typed)}):
         yield replace(p, body=body, inputs=(*p.inputs, *inputs))
-    if any(x.is_shared and x.name not in p.updated for x in p.inputs):
-        yield replace(p, inputs=tuple(replace(x, is_shared=x.name in p.updated) for x in p.inputs))
+    for at, x in enumerate(p.inputs):
+        kind = "argument" if x.kind == "shared" and x.name not in p.updated else x.kind
+        plain = replace(x, kind=kind, data=re.sub(r"^(strided|spoiled)\((.*)\)$", r"\2", x.data))
+        if plain != x:
+            yield replace(p, inputs=(*p.inputs[:at], plain, *p.inputs[at + 1 :]))
     undeclared = tuple(replace(x, declared=(None,) * len(x.declared)) for x in p.inputs)
     for name in p.calls[0]:
         if any(sizes[name] > 2 for sizes in p.calls):
@@ -77,7 +81,6 @@ def _simpler(p: Program):
 
 def _simpler_bodies(body, types):
     """Bodies with one statement made simpler, each with the new inputs that it needs."""
-    types = types | {x.name: x.type for x in body if isinstance(x, Let)}
     for at in reversed(range(len(body))):
         for new, inputs in _simpler_statements(body[at], types):
             yield (*body[:at], *new, *body[at + 1 :]), inputs
@@ -87,10 +90,17 @@ def _simpler_statements(statement, types):
     match statement:
         case Let(name, type, expression) if type is not None:
             data = f"{random_data(type, 1)}.astype('{type.dtype}')"
-            yield [], [Input(name, type, (None,) * len(type.shape), data, is_shared=False)]
+            yield [], [Input(name, type, (None,) * len(type.shape), data, "argument")]
             for operand in sorted(_names(expression) - {expression}):
                 if types.get(operand, type) == type:
                     yield [Let(name, type, operand)], []
+        case Choice(names, _, if_true, if_false):
+            for block in (if_false, if_true):
+                yield [*block.body, *map(Let, names, [None] * len(names), block.results)], []
+            for side in ("if_true", "if_false"):
+                yield from _with_simpler_block(statement, side, types)
+        case Call():
+            yield from _with_simpler_block(statement, "block", types)
         case Loop():
             for option in ("truncate", "checkpoint", "until", "backwards"):
                 if getattr(statement, option):
@@ -99,17 +109,23 @@ def _simpler_statements(statement, types):
                 yield [replace(statement, body=body)], inputs
 
 
+def _with_simpler_block(statement, field, types):
+    block = getattr(statement, field)
+    for body, inputs in _simpler_bodies(block.body, types):
+        yield [replace(statement, **{field: replace(block, body=body)})], inputs
+
+
 def _without(items, at):
     return (*items[:at], *items[at + 1 :])
 
 
 def _names(*expressions):
-    return {name for text in expressions if text for name in re.findall(r"\b[xvshy]\d+\b", text)}
+    return {name for text in expressions if text for name in re.findall(r"\b[xvshyrp]\d+\b", text)}
 
 
 def _pruned(p: Program) -> Program:
     cost = p.cost if p.order else ()
-    body = _live(p.body, needed := _names(*p.outputs, *cost))
+    body = _live(p.body, needed := _names(*p.outputs, *cost, *p.updates, *p.updates.values()))
     return replace(p, body=body, cost=cost, inputs=tuple(x for x in p.inputs if x.name in needed))
 
 
@@ -121,12 +137,22 @@ def _live(body, needed):
             case Let(name, _, expression) if name in needed:
                 needed |= _names(expression)
                 kept.append(statement)
-            case Choice(name, condition, if_true, if_false) if name in needed:
-                needed |= _names(condition, if_true, if_false)
-                kept.append(statement)
+            case Choice(names, condition, if_true, if_false) if needed.intersection(names):
+                needed |= _names(condition)
+                kept.append(
+                    Choice(names, condition, _live_block(if_true, needed), _live_block(if_false, needed))
+                )
+            case Call(name, _, arguments, block) if name in needed:
+                needed |= _names(*arguments.values())
+                kept.append(replace(statement, block=_live_block(block, needed)))
             case Loop() if statement.updates or any(output.name in needed for output in statement.outputs):
                 kept.append(_live_loop(statement, needed))
     return tuple(reversed(kept))
+
+
+def _live_block(block, needed):
+    needed |= _names(*block.results)
+    return Block(_live(block.body, needed), block.results)
 
 
 def _live_loop(loop, needed):

@@ -2,13 +2,15 @@
 
 import random
 import re
-from contextlib import suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import pytest
-from hypothesis.errors import UnsatisfiedAssumption
 
+import scanengine.tensor as T
 from scanengine.cpu import kernels
+from scanengine.lowering import products
 from scanengine.ops.product import matmul
 from scanengine.ops.slices import flip
 from scanengine.passes import sums
@@ -17,8 +19,6 @@ from tests.properties.program import Loop
 from tests.properties.shrinking import verify
 from tests.properties.strategies import write_program
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using `assume` outside")
-
 
 def seeded_programs(count, **options):
     return (write_program(random.Random(seed), **options) for seed in range(count))
@@ -26,11 +26,10 @@ def seeded_programs(count, **options):
 
 def first_failure(claim, programs):
     for program in programs:
-        with suppress(UnsatisfiedAssumption):
-            try:
-                claim(program)
-            except AssertionError as error:
-                return program, error
+        try:
+            claim(program)
+        except AssertionError as error:
+            return program, error
     pytest.fail("no program showed the planted bug")
 
 
@@ -44,7 +43,7 @@ def test_a_pass_that_pairs_the_wrong_steps_is_caught_and_named(monkeypatch):
     claims.each_pass_keeps_values(program)
 
 
-def test_an_emitter_that_drops_a_vector_tail_is_caught(monkeypatch):
+def drop_the_vector_tail(monkeypatch):
     write = kernels._Loops.write
 
     def write_without_tail(loops):
@@ -54,12 +53,67 @@ def test_an_emitter_that_drops_a_vector_tail_is_caught(monkeypatch):
         write(loops)
 
     monkeypatch.setattr(kernels._Loops, "write", write_without_tail)
-    claim = partial(claims.compiled_equals_reference, device="cpu", threads=1)
-    without_indices = (
-        p for p in seeded_programs(200, orders=[0]) if not re.search("int|%", script.source(p))
-    )
-    program, error = first_failure(claim, without_indices)  # an unwritten index could leave its array
+
+
+def leave_a_gap_between_threads(monkeypatch):
+    divide = kernels._Loops._divide
+
+    def divide_with_gap(loops, axis, part, parts):
+        divide(loops, axis, part, parts)
+        low, high = loops.ranges[axis]
+        loops.ranges[axis] = f"({low} + ({part} > 0))", high
+
+    monkeypatch.setattr(kernels._Loops, "_divide", divide_with_gap)
+
+
+def pack_the_first_row_throughout(monkeypatch):
+    pack = products.Pack
+
+    def pack_one_row(matrix, *rest):
+        return pack(replace(matrix, strides=(0, matrix.strides[1])), *rest)
+
+    monkeypatch.setattr(products, "Pack", pack_one_row)
+
+
+def stop_after_the_first_tile(monkeypatch):
+    blocks = kernels._Loops._blocks
+
+    @contextmanager
+    def first_block(loops, axis, size):
+        with blocks(loops, axis, size):
+            yield
+            loops.out.line("break;")
+
+    monkeypatch.setattr(kernels._Loops, "_blocks", first_block)
+
+
+@pytest.mark.parametrize(
+    ("plant", "having"),
+    [
+        (drop_the_vector_tail, []),
+        (leave_a_gap_between_threads, ["large kernel"]),
+        (pack_the_first_row_throughout, ["large product in a step"]),
+        (stop_after_the_first_tile, ["large kernel"]),
+    ],
+)
+def test_a_fault_in_generated_code_is_caught(monkeypatch, plant, having):
+    claim = partial(claims.equals_numpy, device="cpu", threads=2)
+    programs = seeded_programs(200, orders=[0], effort=30, having=having)
+    # An index that is not written could leave its array.
+    without_indices = (p for p in programs if not re.search(r"\bu?int\d|%", script.source(p)))
+    plant(monkeypatch)
+    program, error = first_failure(claim, without_indices)
     assert "is off by" in str(error)
+    monkeypatch.undo()
+    claim(program)
+
+
+def test_a_fault_that_only_nan_shows_is_caught(monkeypatch):
+    claim = partial(claims.equals_numpy, device="reference")
+    monkeypatch.setattr(T, "maximum", lambda a, b: T.where(a > b, a, b))
+    programs = seeded_programs(2000, orders=[0], work=2000, effort=30, having=["NaN or infinity"])
+    program, error = first_failure(claim, (p for p in programs if "maximum" in script.source(p)))
+    assert "is off by inf" in str(error)
     monkeypatch.undo()
     claim(program)
 
@@ -83,8 +137,9 @@ def test_the_generator_reaches_each_feature():
     patterns = r"""
         \s@\s \.sum\(\d argmax softmax cumsum set_subtensor inc_subtensor concatenate reshape transpose
         \[v\d+:v\d+\] x\d+\[s\d+\] ifelse until n_steps go_backwards truncate_gradient checkpoint
-        updates\.update dict\(input= taps=\[-10 float16 float64 uint8 asfortranarray M\d+=1\b
-        S=0 B=0 H=17 B=70 S=300
+        updates\.update dict\(input= taps=\[-10 float16 float64 uint8
+        strided spoiled se\.jit se\.recur RandomStream M\d+=1\b
+        S=0 B=0 H=17 B=70 S=300 H=257 B=20011
     """
     assert [pattern for pattern in patterns.split() if not re.search(pattern, text)] == []
     assert any(isinstance(inner, Loop) for p in programs for loop in p.loops() for inner in loop.body)

@@ -3,6 +3,8 @@
 By default each test takes a few programs, and always the same ones. For thousands of new ones::
 
     tools/with-cudasim pytest tests/properties/test_properties.py --hypothesis-profile=long
+
+`tools/fuzz` compares new programs with NumPy too, in several processes, and counts what they cover.
 """
 
 from functools import partial
@@ -12,12 +14,15 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.properties import claims
+from tests.properties.features import GOALS
+from tests.properties.fuzz import case_of
 from tests.properties.shrinking import verify
 from tests.properties.strategies import programs
 
 IS_LONG = settings.get_current_profile_name() == "long"
 EFFORT = 36 if IS_LONG else 28
 """For programs that a C or CUDA compiler must get through."""
+_WITH_NO_SLOPE = ["truncated gradient", "NaN or infinity"]
 
 
 def examples(*, quick, long):
@@ -32,14 +37,14 @@ def examples(*, quick, long):
 
 @examples(quick=80, long=3000)
 @given(programs())
-def test_scan_equals_the_unrolled_loop(program):
-    verify(claims.scan_equals_the_plain_loop, program)
+def test_the_reference_equals_numpy(program):
+    verify(partial(claims.equals_numpy, device="reference"), program)
 
 
 @examples(quick=25, long=1500)
-@given(programs(floats=[["float64"]], orders=[1, 2], work=5_000))
-def test_gradients_equal_finite_differences_to_second_order(program):
-    verify(claims.gradients_equal_finite_differences, program)
+@given(programs(floats=[["float64"]], orders=[1, 2], work=5_000, without=_WITH_NO_SLOPE))
+def test_the_oracles_gradients_equal_finite_differences_to_second_order(program):
+    verify(claims.numpy_gradients_equal_finite_differences, program)
 
 
 @examples(quick=20, long=1500)
@@ -50,32 +55,36 @@ def test_each_pass_keeps_values(program, product_rows):
     verify(partial(claims.each_pass_keeps_values, product_rows=product_rows), program)
 
 
+@pytest.mark.parametrize("feature", GOALS)
+def test_a_program_with_each_feature_equals_numpy(feature, compiled_device):
+    case = case_of(GOALS.index(feature), compiled_device, having=[feature])
+    verify(partial(claims.equals_numpy, device=case.device, **case.settings), case.program)
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 @examples(quick=5, long=900)
 @given(programs(effort=EFFORT))
-def test_the_cpu_equals_the_reference(threads, program):
-    verify(partial(claims.compiled_equals_reference, device="cpu", threads=threads), program)
+def test_the_cpu_equals_numpy(threads, program):
+    verify(partial(claims.equals_numpy, device="cpu", threads=threads), program)
 
 
 @pytest.mark.parametrize("optimizer", ["fast_compile", "None"])
 @examples(quick=2, long=200)
 @given(programs(effort=EFFORT), st.sampled_from([2, 1]))
-def test_the_cpu_equals_the_reference_with_fewer_passes(optimizer, program, threads):
-    verify(
-        partial(claims.compiled_equals_reference, device="cpu", optimizer=optimizer, threads=threads), program
-    )
+def test_the_cpu_equals_numpy_with_fewer_passes(optimizer, program, threads):
+    verify(partial(claims.equals_numpy, device="cpu", optimizer=optimizer, threads=threads), program)
 
 
 @pytest.mark.cuda
 @examples(quick=4, long=200)
 @given(programs(work=30_000, effort=EFFORT))
-def test_cuda_equals_the_reference(program):
-    verify(partial(claims.compiled_equals_reference, device="cuda"), program)
+def test_cuda_equals_numpy(program):
+    verify(partial(claims.equals_numpy, device="cuda"), program)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", ["fast_compile", "None"])
 @examples(quick=1, long=40)
 @given(programs(work=30_000, effort=EFFORT))
-def test_cuda_equals_the_reference_with_fewer_passes(optimizer, program):
-    verify(partial(claims.compiled_equals_reference, device="cuda", optimizer=optimizer), program)
+def test_cuda_equals_numpy_with_fewer_passes(optimizer, program):
+    verify(partial(claims.equals_numpy, device="cuda", optimizer=optimizer), program)

@@ -7,14 +7,7 @@ import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tests.properties.program import Dim, Input, Let, Shape, Sizes, Statement, Type, length
-
-LAYOUTS = [
-    "{}",
-    "np.asfortranarray({})",
-    "np.flip(np.flip({}).copy())",
-    "np.repeat({}, 2, axis=-1)[..., ::2]",
-]
+from tests.properties.program import Block, Dim, Input, Let, Shape, Sizes, Statement, Type, defined, length
 
 
 @dataclass
@@ -22,18 +15,25 @@ class Scope:
     """The top of the program, or the step of a loop."""
 
     steps: Dim | None = None
+    folds: bool = False
+    """Whether the loop is a ``recur``, which has no taps and gives only its last states."""
     body: list[Statement] = field(default_factory=list)
     values: dict[str, Type] = field(default_factory=dict)
     sequences: list = field(default_factory=list)
     states: list = field(default_factory=list)
+    shown: list[str] = field(default_factory=list)
+    """Values that the loop is to stack, beside its states."""
+    blocks: int = 0
+    """How many branches and calls are open."""
 
 
 class Writer:
-    def __init__(self, random, calls: list[Sizes], floats: list[str], integers: list[str], work: int):
+    def __init__(self, random, rules, calls: list[Sizes], floats: list[str], integers: list[str], work: int):
         """`work` bounds the elements of any one value, added up over all the steps that compute it."""
         self._random = random
         self._numbers = itertools.count()
         self._work = work
+        self.rules = rules
         self.calls = calls
         self.floats = floats
         self.integers = integers
@@ -42,6 +42,10 @@ class Writer:
         self.fuel = 0
         """How many more operations may be written."""
         self.depth = 0
+        self.spoils = False
+        """Whether inputs may hold NaN and infinity."""
+        self.truncates = False
+        """Whether loops may truncate their gradients."""
 
     def number(self, low, high):
         return self._random.randint(low, high)
@@ -71,6 +75,25 @@ class Writer:
     def outside(self):
         return self.within(self.scopes[:-1])
 
+    def block(self, write, parameters=()) -> Block:
+        """What `write` writes, and the names that it returns. It alone sees these and the `parameters`."""
+        scope = self.scope
+        outer, scope.body = scope.body, []
+        scope.values |= parameters
+        scope.blocks += 1
+        results = write()
+        scope.blocks -= 1
+        inner, scope.body = scope.body, outer
+        private = {*parameters, *(name for statement in inner for name in defined(statement))}
+        scope.values = {name: type for name, type in scope.values.items() if name not in private}
+        return Block(tuple(inner), (results,) if isinstance(results, str) else tuple(results))
+
+    def add(self, statement: Statement, *types: Type) -> str:
+        """The first name that `statement` defines. `types` are those of them all."""
+        self.scope.body.append(statement)
+        self.scope.values |= zip(defined(statement), types, strict=True)
+        return defined(statement)[0]
+
     def least(self, dim: Dim):
         return min(length(dim, sizes) for sizes in self.calls)
 
@@ -96,6 +119,13 @@ class Writer:
             sizes[name] = length(dim, sizes) if self.chance(50) else 1
         return (name,)
 
+    def maybe_empty(self) -> Dim:
+        """A short dim that is 0 in some calls."""
+        name = self.name("Z")
+        for sizes in self.calls:
+            sizes[name] = self.pick([0, 0, 1, 3])
+        return (name,)
+
     def size(self, dim: Dim) -> str:
         """An expression for the length of `dim`."""
         if isinstance(dim[0], int):
@@ -108,9 +138,9 @@ class Writer:
     def sizes(self, shape: Shape) -> str:
         return f"[{', '.join(map(self.size, shape))}]"
 
-    def let(self, type: Type | None, expression: str) -> str:
+    def let(self, type: Type | None, expression: str, feature: str | None = None) -> str:
         name = self.name("v")
-        self.scope.body.append(Let(name, type, expression))
+        self.scope.body.append(Let(name, type, expression, feature))
         if type is not None:
             self.scope.values[name] = type
         return name
@@ -120,13 +150,22 @@ class Writer:
         name = self.name("x")
         if data is None:
             data = f"{random_data(type, scale)}.astype('{type.dtype}')"
+            if self.spoils and type.is_float and self.chance(30 if type.shape else 10):
+                data = f"spoiled({data})"
             if not updated:
                 self.scopes[0].values[name] = type
         if type.shape and self.chance(20):
-            data = self.pick(LAYOUTS).format(data)
+            data = f"strided({data})"
         declared = tuple(self.pick(self._declarations(dim)) for dim in type.shape)
-        self.inputs.append(Input(name, type, declared, data, updated or self.chance(20)))
+        kind = "shared" if updated or self.chance(20) else "argument"
+        self.inputs.append(Input(name, type, declared, data, kind))
         return name
+
+    def stream(self) -> str:
+        self.inputs.append(
+            Input(self.name("r"), Type("int64", ()), (), "rng.integers(99, size=())", "stream")
+        )
+        return self.inputs[-1].name
 
     def _declarations(self, dim: Dim):
         fixed = [self.least(dim)] if self.least(dim) == self.most(dim) else []

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
-from scanengine.graph.sizes import Shape, Size, product
+from scanengine.graph.sizes import Shape, Size, maximum, product
 from scanengine.ops.elementwise import cast, elementwise, where, working_dtype
 from scanengine.ops.leaves import INDEX, from_size, iota
 from scanengine.ops.movement import assume, full, reshape, zeros_like
@@ -102,6 +102,14 @@ def gather(x: Value, axis: int, indices: Sequence[Value]) -> Value:
 
 def take_row(x: Value, position: Size) -> Value:
     return gather(x, 0, [from_size(position)])
+
+
+def is_last_position(index: Value, size: Size) -> bool:
+    """Whether `index` is sure to mean the last of `size` elements, if there are any."""
+    if index.ndim:
+        return False
+    position = index.as_size()
+    return position in (-1, size - 1) or maximum(position + 1, 0) == size
 
 
 def scatter(base: Value, axis: int, indices: Sequence[Value], part: Value, *, adds: bool = False) -> Value:

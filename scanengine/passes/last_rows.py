@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from scanengine.graph.node import Node, Value
 from scanengine.graph.walk import ancestors
-from scanengine.ops.gather import Gather
+from scanengine.ops.gather import Gather, is_last_position
 from scanengine.ops.leaves import parameter
 from scanengine.ops.movement import assume, zeros_like
 from scanengine.ops.scan import Carry, Scan
@@ -27,11 +27,8 @@ def read_last_rows(roots: Roots, target: Target) -> Roots:
 
 def _reads_last_row(node: Node) -> bool:
     match node.op, node.inputs:
-        case Gather(0), [Value(Scan(reverse=False) as loop) as stacked, index] if not index.ndim:
-            return (
-                index.as_size() in (-1, stacked.shape[0] - 1)
-                and stacked in loop.results(stacked.node).stacked
-            )
+        case Gather(0), [Value(Scan(reverse=False) as loop) as stacked, index]:
+            return stacked in loop.results(stacked.node).stacked and is_last_position(index, stacked.shape[0])
     return False
 
 

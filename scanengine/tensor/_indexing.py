@@ -11,6 +11,7 @@ from scanengine.graph.node import Value
 from scanengine.graph.sizes import Size, at_most, less, maximum, minimum, select
 from scanengine.ops.annotations import unannotated
 from scanengine.ops.elementwise import cast, common_shape, elementwise
+from scanengine.ops.gather import is_last_position
 from scanengine.ops.leaves import INDEX, constant
 from scanengine.ops.movement import broadcast, reshape
 from scanengine.ops.scan import Scan
@@ -161,9 +162,7 @@ def _is_history(x: Value) -> bool:
 
 
 def _is_last(entry: _Index | Bounds, size: Size) -> bool:
-    if isinstance(entry, _Index):
-        return not entry.positions.ndim and entry.positions.as_size() in (-1, size - 1)
-    return entry == (-1, None, None)
+    return is_last_position(entry.positions, size) if isinstance(entry, _Index) else entry == (-1, None, None)
 
 
 def _checked_indices(checks: Checks, x: Value, indices: dict[int, _Index]) -> list[Value]:

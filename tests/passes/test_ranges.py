@@ -24,6 +24,7 @@ RANGES = {
     "elementwise": lambda m, cap: m.sqrt(1 / (m.arange(cap) + 1) + cap),
     "sliced": lambda m, cap: (2 * m.arange(1, cap)[::-2])[5:],
     "two ranges": lambda m, cap: m.arange(cap) * m.arange(cap)[::-1] + m.ones(cap, "int64"),
+    "rows": lambda m, cap: m.sin(m.arange(1, cap)[:, None] * np.float64([1, 2, 3]))[::2, :0:-1],
 }
 
 
@@ -31,7 +32,7 @@ RANGES = {
 @pytest.mark.parametrize("stops", [True, False], ids=["until", "n_steps"])
 def test_a_range_is_not_stored_for_the_loop_or_for_its_gradient(make, stops, compiled_device):
     def step(k, t, h, w):
-        return [t + 1, h * w + k], se.until(t >= 2) if stops else {}
+        return [t + 1, h * w + k.sum()], se.until(t >= 2) if stops else {}
 
     @se.jit
     def f(cap, w):
@@ -39,7 +40,7 @@ def test_a_range_is_not_stored_for_the_loop_or_for_its_gradient(make, stops, com
         (_, hs), _ = se.scan(step, [make(T, cap)], starts, [w], n_steps=None if stops else 3)
         return hs[-1], se.grad(hs[-1], w)
 
-    a, b, c = make(np, 100_000)[:3]
+    a, b, c = map(np.sum, make(np, 100_000)[:3])
     np.testing.assert_allclose(f(100_000, np.float64(2)), [4 * a + 2 * b + c, 4 * a + b])
     assert f.stats.peak_bytes < 10_000
 

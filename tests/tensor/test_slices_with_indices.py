@@ -126,6 +126,12 @@ def test_any_part_of_the_last_row_stores_no_history(device):
     assert f.stats.peak_bytes < 50 * h.nbytes
 
 
+def test_the_last_row_may_be_counted_from_the_number_of_steps(device):
+    f, h = se.jit(lambda h, n: [(hs := alternating(h, n))[n - 1], hs[n - 1, 0]]), np.ones((4, 64))
+    assert_same(f(h, 501), [1 - h, 1 - h[0]])
+    assert f.stats.peak_bytes < 50 * h.nbytes
+
+
 def test_parts_of_the_last_row_have_the_gradients_of_a_stored_history(device):
     def gradients(h, n, i):
         hs = alternating(h, n)

@@ -16,6 +16,7 @@ from scanengine.graph.tracing import TracedLoop, tracing
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.loops.protocol import Returned, Tapped, Updates
 from scanengine.loops.sequences import checked_length, tap_sources
+from scanengine.loops.settling import Kinds, settle
 from scanengine.loops.states import Kind, State, as_state
 from scanengine.ops.annotations import Annotation, Require, mention
 from scanengine.ops.elementwise import cast
@@ -68,15 +69,17 @@ def positive_or_none(number: Any, what: str) -> int | None:
 
 def build_loop(step: Step, spec: LoopSpec) -> Built:
     counted = checked_length(spec.sequences, spec.n_steps, equal_lengths=spec.equal_lengths)
-    settled: dict[int, Kind] = {}
-    while True:  # a state that starts from a Python number is traced again in the step's dtype
-        trace = _Trace(spec, counted, settled)
-        with tracing(TracedLoop(spec.name, trace.step, trace.length)):
+
+    def attempt(kinds: Kinds) -> tuple[Sequence[TensorVariable], tuple[_Trace, Returned]]:
+        trace = _Trace(spec, counted, kinds)
+        with tracing(trace.traced):
             returned = step(trace.rows, [x for state in trace.states.values() for x in state.arguments])
-            if not (found := trace.settle(returned.outputs)):
-                loop = trace.close(returned)
-                break
-        settled |= found
+        return returned.outputs, (trace, returned)
+
+    starts = {index: Kind.of(given.variable) for index, given in enumerate(spec.states) if given is not None}
+    trace, returned = settle(starts, attempt)
+    with tracing(trace.traced):
+        loop = trace.close(returned)
     finals, stacked, steps = with_residuals(loop).run()
 
     def shown(value: Value, *, weak: bool = False) -> TensorVariable:
@@ -96,11 +99,12 @@ def build_loop(step: Step, spec: LoopSpec) -> Built:
 class _Trace:
     """The parameters of one attempt at tracing the step."""
 
-    def __init__(self, spec: LoopSpec, counted: Value, settled: dict[int, Kind]) -> None:
+    def __init__(self, spec: LoopSpec, counted: Value, kinds: Kinds) -> None:
         self.spec = spec
         self.length = maximum(counted.as_size(), 0)
         self.scope = Scope()
         self.step = step_parameter(self.scope)
+        self.traced = TracedLoop(spec.name, self.step, self.length)
         self.feeds = []
         for sequence in spec.sequences:
             for source in tap_sources(sequence, self.length, backwards=spec.backwards):
@@ -109,22 +113,16 @@ class _Trace:
                 mark_source(self.feeds[-1].row, self.feeds[-1].source)
         self.rows = [TensorVariable(feed.row) for feed in self.feeds]
         self.states = {
-            index: self._state(index, given, settled.get(index))
+            index: self._state(index, given, kinds[index])
             for index, given in enumerate(spec.states)
             if given is not None
         }
         self.last_carries: dict[int, int] = {}
         self._begun = watermark()
 
-    def _state(self, index: int, given: Tapped, kind: Kind | None) -> State:
+    def _state(self, index: int, given: Tapped, kind: Kind) -> State:
         title = titled("state", given.variable.name or given.label, index)
         return State(given, self.step, title, kind, truncated=self.spec.truncate is not None)
-
-    def settle(self, outputs: Sequence[TensorVariable]) -> dict[int, Kind]:
-        """What the step makes of the states that are still weak, where that is news."""
-        weak = {index: state for index, state in self.states.items() if state.kind.is_weak}
-        kinds = {index: Kind.of(state.arguments[0], outputs[index]) for index, state in weak.items()}
-        return {index: kind for index, kind in kinds.items() if kind != weak[index].kind}
 
     def close(self, returned: Returned) -> Scan:
         carries: list[Carry] = []

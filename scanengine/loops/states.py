@@ -11,7 +11,7 @@ from scanengine.graph.sizes import Shape
 from scanengine.loops.protocol import Tapped
 from scanengine.ops.elementwise import elementwise, where
 from scanengine.ops.gather import gather, scatter, take_row
-from scanengine.ops.leaves import Parameter, parameter
+from scanengine.ops.leaves import Parameter, constant, parameter
 from scanengine.ops.movement import assume
 from scanengine.ops.scan import Carry
 from scanengine.shapecheck.faults import Code
@@ -48,20 +48,25 @@ class Kind(NamedTuple):
     def of(*variables: TensorVariable) -> Kind:
         return Kind(common_dtype(variables), all(x._weak for x in variables))
 
+    def meeting(self, output: TensorVariable) -> Kind:
+        """What a state of this kind becomes if the step returns `output` for it."""
+        if not self.is_weak:
+            return self
+        return Kind.of(TensorVariable(constant(0, self.dtype), weak=True), output)
+
 
 class State:
     """One entry of ``outputs_info``, inside the loop that `step` belongs to."""
 
     def __init__(
-        self, given: Tapped, step: Value, title: str, kind: Kind | None = None, *, truncated: bool = False
+        self, given: Tapped, step: Value, title: str, kind: Kind, *, truncated: bool = False
     ) -> None:
-        """`kind` is by default that of the initial value."""
         assert isinstance(step.op, Parameter)
         self._title = title
         self._step = step
         self._depth = -min(given.taps)
         start = given.variable
-        self.kind = kind or Kind.of(start)
+        self.kind = kind
         rows = self._checked(converted(start, self.kind.dtype))
         is_whole = self._depth == 1 or self._is_ring
         self._initials = [rows] if is_whole else [take_row(rows, row) for row in range(self._depth)]

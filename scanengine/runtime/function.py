@@ -32,6 +32,7 @@ from scanengine.shapecheck.faults import Failure
 from scanengine.shapecheck.phases import Phases
 from scanengine.tensor._convert import as_tensor
 from scanengine.tensor._shared import Storage, storage_of
+from scanengine.tensor._turns import Claim, in_turn
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 
 _MAX_SIGNATURES = 1024
@@ -87,9 +88,10 @@ class Function:
         self._shared = [Declaration(x, titled("shared variable", x.name)) for x in written.shared]
         self._storages = _storages(written.shared)
         self._updated = _storages(written.updated)
-        self._has_effects = bool(written.updated or written.exchanges)
+        # Two calls must not mix their sums over ranks either.
+        writes = frozenset[object]([*self._updated, *([_world] if written.exchanges else [])])
+        self._claim = Claim(writes, frozenset(self._storages))
         self._planning = new_lock()
-        self._updating = new_lock()
 
     @property
     def device(self) -> str:
@@ -97,7 +99,10 @@ class Function:
         return self._backend.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outputs = self._run_and_update(args, kwargs) if self._has_effects else self._run(args, kwargs)
+        if self._claim.writes:
+            outputs = in_turn(self._claim, self._run_and_update, args, kwargs)
+        else:
+            outputs = self._run(args, kwargs)
         layout = self._layout
         if layout is ...:
             return outputs[0]
@@ -128,10 +133,9 @@ class Function:
 
     def _run_and_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         count = len(self._written.outputs)
-        with self._updating:  # or two threads would start from one value, and an update would be lost
-            with (_world.current if self._written.exchanges else _world.ALONE).together():
-                results = self._run(args, kwargs)
-            Storage.replace_all(self._updated, results[count:])
+        with (_world.current if self._written.exchanges else _world.ALONE).together():
+            results = self._run(args, kwargs)
+        Storage.replace_all(self._updated, results[count:])
         return results[:count]
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from scanengine.shapecheck.arguments import Declaration, bind_dims, to_array
 from scanengine.tensor._convert import read_numbers
 from scanengine.tensor._inputs import DeclaredShape, declared
 from scanengine.tensor._narrowing import mark_defaulted
+from scanengine.tensor._turns import Claim, in_turn
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -93,7 +94,8 @@ class SharedVariable(TensorVariable):
         declaration = Declaration(self._value, titled("shared variable", self.name))
         array = to_array(value, declaration, allow_downcast=False)
         bind_dims([declaration], [array.shape], origin=current_origin())
-        self._storage.array = _owned(array, value, borrow)
+        storage = self._storage
+        in_turn(Claim(frozenset([storage])), Storage.replace_all, [storage], [_owned(array, value, borrow)])
 
 
 def shared(

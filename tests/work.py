@@ -7,6 +7,7 @@ kernel and product. So a loop counts for the steps that it runs, and a branch on
 from __future__ import annotations
 
 import copy
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -34,19 +35,24 @@ def cost_of(f, *args) -> Cost:
     """Call `f`, made by `function` or `jit` for any device, on the CPU. Its updates apply."""
     if isinstance(f, Jitted):
         f, args = f._compiled(args, {})
-    counting = _CountingBackend()
-    with mock.patch("scanengine.runtime.function.backend_for", return_value=counting):
-        counted = copy.copy(f)
-    counted(*args)
-    return Cost(counting.work, counted.stats.peak_bytes)
+    with counting() as meter:
+        copy.copy(f)(*args)
+    return meter.cost
 
 
 def work_of(f, *args) -> int:
     return cost_of(f, *args).work
 
 
+@contextmanager
+def counting():
+    """Functions made inside run on the CPU, and add each call to the ``cost`` of what this yields."""
+    with mock.patch("scanengine.runtime.function.backend_for", return_value=_CountingBackend()) as made:
+        yield made.return_value
+
+
 class _CountingBackend(backend.CpuBackend):
-    work = 0
+    cost = Cost(0, 0)
 
     def compile(self, computation, settings):
         settings = type(se.config)(vars(settings) | {"threads": 1})  # which would race for the counter
@@ -56,7 +62,8 @@ class _CountingBackend(backend.CpuBackend):
 
         def run_and_count(*args, **kwargs):
             outcome = run(*args, **kwargs)
-            self.work += int(outcome.arrays.pop())
+            work, peak_bytes = self.cost
+            self.cost = Cost(work + int(outcome.arrays.pop()), max(peak_bytes, outcome.peak_bytes))
             return outcome
 
         executable.run = run_and_count

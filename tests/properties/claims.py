@@ -17,9 +17,12 @@ from tests.properties import script
 from tests.properties.agreement import ROUNDING, TRIALS, assert_agree
 from tests.properties.plain import Run
 from tests.properties.tape import Arithmetic
+from tests.work import Cost, counting
 
 _NUDGES = (1e-6, 1e-8, 1e-4)
 """A difference is tried with the next of these if it straddles a kink, or drowns in rounding."""
+_OVERHEAD = Cost(work=4, peak_bytes=3)
+"""How many times the plain loop's cost a forward pass may take. Each order of derivative doubles it."""
 
 
 def equals_numpy(program, device, **settings) -> Counter:
@@ -73,6 +76,35 @@ def _assert_slopes(cost, values, gradients):
         else:
             has_no_slope = np.ptp(slopes) > 1e-3 * (1 + abs(slopes[0]))
             assert has_no_slope, f"the gradient for {name} gives the slope {claimed}, but it is {slopes}"
+
+
+def cost_grows_like_the_plain_loops(program):
+    """Ten times the steps S, the rows V or both add a small multiple of what they add to the plain loop.
+
+    A ratio of totals would not do: a step that fills the table also costs just 10 times more at 10 times V.
+    """
+    [sizes] = program.calls
+    with counting() as meter:
+        equals_numpy(program, "cpu")
+    first, plain_first = meter.cost, _plain_cost(program)
+    for grown in ("S", "V", "SV"):
+        larger = replace(program, calls=(sizes | {name: 10 * sizes[name] for name in grown},))
+        loaded = script.load(larger)
+        with counting() as meter:
+            loaded["compile_for"]("cpu")(*loaded["calls"])
+        added, plain = np.subtract(meter.cost, first), np.subtract(_plain_cost(larger), plain_first)
+        for what, ratio, overhead in zip(Cost._fields, added / plain, _OVERHEAD, strict=True):
+            message = f"at 10 times {grown}, {what} grows {ratio:.1f} times as much as the plain loop's"
+            assert ratio <= overhead * 2**program.order, message
+
+
+def _plain_cost(program):
+    """The plain loop writes in place, reads each argument once, and keeps all it computes for a gradient."""
+    [sizes], [values] = program.calls, script.data(program)
+    forward = Run(replace(program, order=0), sizes, values)
+    arrays = [*values.values(), *forward.results]
+    kept = forward.work * np.dtype(program.precision).itemsize if program.order else 0
+    return Cost(forward.work + sum(x.size for x in arrays), kept + sum(x.nbytes for x in arrays))
 
 
 def each_pass_keeps_values(program, product_rows=None):

@@ -37,6 +37,7 @@ class Run:
         finally:
             ARITHMETIC.reset(token)
         self.results = [x.array for x in results]
+        self.work = arithmetic.work
         self.is_finite = arithmetic.is_finite
         """Whether nothing was computed from NaN or infinity. The inputs may hold some that are not read."""
 

@@ -22,6 +22,8 @@ class Arithmetic:
     rng: np.random.Generator | None = None
     is_finite: bool = True
     """Whether no operation so far has computed with NaN or infinity."""
+    work: int = 0
+    """The elements of float arithmetic so far. Moving numbers about counts for nothing."""
 
 
 ARITHMETIC: ContextVar[Arithmetic] = ContextVar("arithmetic")
@@ -66,6 +68,7 @@ def rounded(result, operands, magnitude=None):
     arithmetic, result = ARITHMETIC.get(), np.asarray(result)
     if result.dtype.kind != "f":
         return result
+    arithmetic.work += max(np.size(x) for x in (result, *operands))
     if arithmetic.is_finite:
         arithmetic.is_finite = all(np.isfinite(x).all() for x in (result, *operands))
     if not arithmetic.error:

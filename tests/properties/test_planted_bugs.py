@@ -1,5 +1,6 @@
 """The properties are worth running only if they can fail, and the generator only if it reaches everything."""
 
+import math
 import random
 import re
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from scanengine.lowering import products
 from scanengine.ops.product import matmul
 from scanengine.ops.slices import flip
 from scanengine.passes import sums
-from tests.properties import claims, script
+from tests.properties import claims, script, tables
 from tests.properties.program import Loop
 from tests.properties.shrinking import verify
 from tests.properties.strategies import write_program
@@ -116,6 +117,15 @@ def test_a_fault_that_only_nan_shows_is_caught(monkeypatch):
     assert "is off by inf" in str(error)
     monkeypatch.undo()
     claim(program)
+
+
+@pytest.mark.parametrize(("measure", "other"), [("work", "peak_bytes"), ("peak_bytes", "work")])
+def test_a_write_that_touches_the_whole_table_is_caught_by_each_measure(monkeypatch, measure, other):
+    write = T.set_subtensor
+    monkeypatch.setattr(T, "set_subtensor", lambda part, new: T.arctan(T.tan(write(part, new) / 9)) * 9)
+    monkeypatch.setattr(claims, "_OVERHEAD", claims._OVERHEAD._replace(**{other: math.inf}))
+    with pytest.raises(AssertionError, match=f"at 10 times S, {measure} grows"):
+        claims.cost_grows_like_the_plain_loops(tables.write_program(tables.Recipe("set"), S=40, V=200))
 
 
 def test_a_failure_is_shrunk_to_a_short_script():

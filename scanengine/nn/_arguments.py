@@ -75,10 +75,12 @@ def widened(x: T.TensorVariable) -> T.TensorVariable:
 
 
 @contextmanager
-def noted(advice: str) -> Iterator[None]:
+def noted(
+    advice: str, errors: tuple[type[Exception], ...] = (se.ShapeError, TypeError, AttributeError)
+) -> Iterator[None]:
     """Add `advice` to an error that says the arguments of what runs inside do not fit."""
     try:
         yield
-    except (se.ShapeError, TypeError, AttributeError) as error:
+    except errors as error:
         error.add_note(advice)
         raise

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import scanengine as se
+from scanengine.nn._lists import Given, Reading, is_list_of_arrays, lengths_of
 
 Array = NDArray[Any]
 
@@ -29,18 +30,24 @@ class Batch(NamedTuple):
 class Data:
     """Inputs and targets, checked to agree. A list of arrays is a sample to each, padded batch by batch."""
 
-    def __init__(self, x: Any, y: Any, lengths: Any, batch_axis: int | tuple[int, int]) -> None:
+    def __init__(self, given: Given, reading: Reading, batch_axis: int | tuple[int, int]) -> None:
         self._axis, y_axis = (batch_axis, batch_axis) if isinstance(batch_axis, int) else batch_axis
         if self._axis not in (0, 1) or y_axis not in (0, 1):
             raise ValueError(f"batch_axis is 0, 1 or a pair of them for x and y, not {batch_axis!r}")
-        given, y = [_sequences(each) for each in (x if isinstance(x, tuple) else (x,))], _sequences(y)
-        self._inputs = [each if _is_ragged(each) else _samples("x", each, self._axis) for each in given]
-        if not given or not len(self):
+        self._inputs = [
+            _sequences("x", x) if at in reading.sequences else _samples("x", x, self._axis)
+            for at, x in enumerate(given.inputs)
+        ]
+        if not self._inputs or not len(self):
             raise ValueError("there are no samples")
-        self._lengths = self._checked_lengths(lengths)
-        self._is_per_step = self._lengths is not None and _has_lengths(y, self._lengths)
-        self._targets = y if self._is_per_step else _samples("y", y, 0 if _is_ragged(y) else y_axis)
-        self._y_axis = y_axis if np.ndim(self._targets[:1]) > 1 else 0
+        self._lengths = self._checked_lengths(given.lengths)
+        y, self._is_per_step = given.target, reading.is_per_step
+        self._targets: Any = (
+            _sequences("y", y)
+            if self._is_per_step
+            else _samples("y", y, 0 if is_list_of_arrays(y) else y_axis)
+        )
+        self._y_axis = y_axis if not self._is_per_step and np.ndim(self._targets) > 1 else 0
         for name, each in (*(("x", each) for each in self._inputs), ("y", self._targets)):
             if len(each) != len(self):
                 raise ValueError(
@@ -57,12 +64,12 @@ class Data:
             lengths = np.array([len(sample) for sample in ragged[0]])
             if given is not None:
                 raise ValueError("lengths is for a padded x, and a list of sequences has its own")
-            if not all(_has_lengths(each, lengths) for each in ragged):
+            if any(lengths_of(each) != lengths.tolist() for each in ragged):
                 raise ValueError("the lists of sequences in x must have the same lengths")
             return lengths
         if given is None:
             return None
-        if (lengths := np.asarray(given)).shape != (len(self),):
+        if (lengths := _numbers("lengths", given)).shape != (len(self),):
             raise ValueError(f"there are {len(self)} samples, but lengths has the shape {lengths.shape}")
         return lengths
 
@@ -76,33 +83,37 @@ class Data:
         return Batch(inputs, lengths, target, list(places[::-1] if self._axis else places), len(target))
 
 
-def _sequences(x: Any) -> Any:
-    """Lists of different lengths, such as tokens, as a list of arrays. Anything else as it is."""
-    if not (isinstance(x, list) and all(isinstance(each, list) for each in x) and len({*map(len, x)}) > 1):
-        return x
-    joined = np.asarray([step for each in x for step in each])
-    joined = joined.astype(se.config.floatX) if joined.dtype.kind == "f" else joined
-    return np.split(joined, np.cumsum([len(each) for each in x])[:-1])
+def _numbers(name: str, given: Any) -> Array:
+    """`given` as an array. Python's floats take ``floatX``."""
+    if any(map(np.ma.is_masked, given if isinstance(given, list) else [given])):
+        raise ValueError(f"{name} has masked values; fill them in, or leave those samples out")
+    array = np.asarray(given)
+    if not array.ndim or array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be an array of numbers, not {array.dtype} in the shape {array.shape}")
+    is_python = array.dtype.kind == "f" and isinstance(given, list) and not is_list_of_arrays(given)
+    return array.astype(se.config.floatX) if is_python else array
 
 
-def _is_ragged(x: Any) -> bool:
-    return isinstance(x, list) and bool(x) and all(isinstance(each, np.ndarray) and each.ndim for each in x)
-
-
-def _has_lengths(x: Any, lengths: Array) -> bool:
-    return _is_ragged(x) and [len(each) for each in x] == lengths.tolist()
+def _sequences(name: str, given: list[Any]) -> list[Array]:
+    """An array for each sequence, all in a dtype that holds every one. An empty sequence has no say."""
+    if not is_list_of_arrays(given):
+        joined = _numbers(name, [step for each in given for step in each])
+        return np.split(joined, np.cumsum([len(each) for each in given])[:-1])
+    arrays = [_numbers(name, each) for each in given]
+    full = {at: each for at, each in enumerate(arrays) if len(each)} or {0: arrays[0]}
+    first, like = next(iter(full.items()))
+    for at, each in full.items():
+        if each.shape[1:] != like.shape[1:]:
+            raise ValueError(f"sequence {at} of {name} is {each.shape}, but sequence {first} is {like.shape}")
+    dtype = np.result_type(*{each.dtype for each in full.values()})
+    return [(each if len(each) else like[:0]).astype(dtype, copy=False) for each in arrays]
 
 
 def _samples(name: str, given: Any, axis: int) -> Array:
     """`given` as an array with its samples first. With only one axis, that is theirs."""
-    if _is_ragged(given) and len({each.shape for each in given}) > 1:
+    if len(set(lengths_of(given) or ())) > 1:
         raise ValueError(f"{name} is a list of sequences, but their lengths are not those of x")
-    array = np.asarray(given)
-    if not array.ndim or array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be an array of numbers, not {array.dtype} in the shape {array.shape}")
-    if array.dtype.kind == "f" and isinstance(given, list) and not _is_ragged(given):
-        array = array.astype(se.config.floatX)
-    return _at_axis(array, axis)
+    return _at_axis(_numbers(name, given), axis)
 
 
 def _at_axis(x: Array, axis: int) -> Array:
@@ -116,9 +127,5 @@ def _taken(x: Array | list[Array], samples: Array) -> Array:
         (len(samples), max((len(x[at]) for at in samples), default=1), *x[0].shape[1:]), x[0].dtype
     )
     for row, at in zip(padded, samples, strict=True):
-        if x[at].shape[1:] != x[0].shape[1:] or not np.can_cast(x[at].dtype, x[0].dtype, "same_kind"):
-            raise ValueError(
-                f"sequence {at} is {x[at].dtype} {x[at].shape}, but the first is {x[0].dtype} {x[0].shape}"
-            )
         row[: len(x[at])] = x[at]
     return padded

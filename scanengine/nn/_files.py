@@ -6,36 +6,31 @@ A name that the format cannot hold, or that would be misread, is stored escaped,
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import json
 import os
 import re
-import secrets
-import stat
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
 import safetensors.numpy
-from numpy.typing import NDArray
 
 import scanengine as se
+from scanengine.nn._atomic import File, write_atomically
 from scanengine.nn._module import Module
-from scanengine.nn._state import UnmatchedKeys, checked_state, read_state, set_all
+from scanengine.nn._names import UnmatchedKeys
+from scanengine.nn._safetensors import Arrays, Header, read_header, read_tensors
+from scanengine.nn._state import check_names, checked_state, read_state, set_all
 from scanengine.nn.optim._base import state_of
-
-Arrays = dict[str, NDArray[Any]]
-File = str | os.PathLike[str]
 
 _VERSION = 1
 _VERSION_KEY = "scanengine.version"
 _SECTIONS = ("optimizer", "best")
 _NEEDS_QUOTING = re.compile(rf'\A(__metadata__\Z|/"|({"|".join(_SECTIONS)})/)|[\ud800-\udfff]')
-_MAX_HEADER_BYTES = 100_000_000
-"""The limit of safetensors itself."""
 
 
 class Checkpoint(NamedTuple):
@@ -61,17 +56,23 @@ def load(
     optimizer: Mapping[se.SharedVariable, Any] | None = None,
     strict: bool = True,
 ) -> UnmatchedKeys:
-    """Set the module's state, and that of `optimizer` if given, from a file of `save` or `fit`.
+    """Set the module's state, and that of `optimizer` if given, from a safetensors file.
+
+    The file is one of `save` or `fit`, or holds another library's ``state_dict``, which is taken as
+    by `Module.load_state_dict`.
 
     Raises
     ------
     ValueError
-        If the file is truncated, damaged, foreign or too new, or its tensors do not fit. Nothing
-        is then loaded.
+        If the file is truncated, damaged, of another format or too new, or its tensors do not fit.
+        Nothing is then loaded.
     """
     if not isinstance(module, Module):
         raise TypeError(f"load takes a module and then a path, but its first argument is {module!r}")
-    return restore(read_checkpoint(path), module, optimizer, strict=strict)
+    if isinstance(path, Mapping):
+        raise TypeError("load takes a path; for a mapping of weights use module.load_state_dict")
+    vet = functools.partial(check_names, type(module).__name__, module._variables()) if strict else None
+    return restore(read_checkpoint(path, vet), module, optimizer, strict=strict)
 
 
 def snapshot(module: Module, updates: Mapping[se.SharedVariable, Any] | None) -> Checkpoint:
@@ -100,10 +101,7 @@ def write_checkpoint(path: File, checkpoint: Checkpoint) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     run = json.dumps(checkpoint.run)
     metadata = {_VERSION_KEY: str(_VERSION), "run": run, "crc32": _checksum(tensors, run)}
-    try:
-        _write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
 def _quoted(name: str) -> str:
@@ -114,97 +112,54 @@ def _unquoted(name: str) -> str:
     return name[2:-1].encode().decode("unicode_escape") if name.startswith('/"') else name
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
+def read_checkpoint(path: File, vet_names: Callable[[list[str]], None] | None = None) -> Checkpoint:
+    """Another library's file gives weights alone. `vet_names` may refuse it before they are read."""
+    with Path(path).open("rb") as file, _naming(path):
+        header = read_header(file)
+        if _is_checkpoint(header):
+            _check_version(header)
+            return _checkpoint_of(header, read_tensors(file, header))
+        try:
+            if vet_names:
+                vet_names(header.names)
+        except ValueError as error:
+            raise ValueError(f"it is not a checkpoint of scanengine, and as a state_dict {error}") from None
+        return Checkpoint(read_tensors(file, header), {}, {}, {})
+
+
+@contextmanager
+def _naming(path: File) -> Iterator[None]:
     try:
-        old = path.stat()
-    except FileNotFoundError:
-        old = None
-    if old and not stat.S_ISREG(old.st_mode):
-        path.write_bytes(data)  # a rename would put a file in the place of a pipe, or of /dev/null
-        return
-    path = Path(os.path.realpath(path))  # write through a link, and not over it
-    unfinished = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with unfinished.open("xb") as file:
-            if old:
-                _copy_access(old, file.fileno())
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
-
-
-def _copy_access(old: os.stat_result, descriptor: int) -> None:
-    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):  # only root may do the second
-        with contextlib.suppress(OSError):
-            os.fchown(descriptor, owner, group)
-    os.fchmod(descriptor, old.st_mode & 0o777)
-
-
-def read_checkpoint(path: File) -> Checkpoint:
-    try:
-        with Path(path).open("rb") as file:
-            tensors, run = _decoded(file)
+        yield
     except ValueError as error:
         raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
+
+
+def _is_checkpoint(header: Header) -> bool:
+    """Damage to the version's key must not turn a checkpoint into a file that has no checksum."""
+    return _VERSION_KEY in header.metadata or header.metadata.keys() >= {"run", "crc32"}
+
+
+def _check_version(header: Header) -> None:
+    if (version := header.metadata.get(_VERSION_KEY)) is None:
+        raise ValueError("it is damaged: it has no format version")
+    if version != str(_VERSION):
+        raise ValueError(f"it has format version {version}, and this release reads only version {_VERSION}")
+
+
+def _checkpoint_of(header: Header, tensors: Arrays) -> Checkpoint:
+    run = str(header.metadata.get("run"))
+    if header.metadata.get("crc32") != _checksum(tensors, run):
+        raise ValueError("it is damaged: its contents do not match their checksum")
     parts: dict[str, Arrays] = {section: {} for section in ("", *_SECTIONS)}
     for name, array in tensors.items():
         section = _section_of(name)
         parts[section][_unquoted(name.removeprefix(f"{section}/") if section else name)] = array
-    return Checkpoint(parts[""], parts["optimizer"], parts["best"], run)
+    return Checkpoint(parts[""], parts["optimizer"], parts["best"], json.loads(run))
 
 
 def _section_of(name: str) -> str:
     return next((section for section in _SECTIONS if name.startswith(f"{section}/")), "")
-
-
-def _decoded(file: BinaryIO) -> tuple[Arrays, dict[str, Any]]:
-    """The header is read first, so that a foreign file is refused however large it is."""
-    header = _header(file)
-    metadata = _metadata(header)
-    if (version := metadata.get(_VERSION_KEY)) is None:
-        raise ValueError(
-            "it is a safetensors file, but not a checkpoint of scanengine; "
-            "for its weights, use module.load_state_dict(safetensors.numpy.load_file(path))"
-        )
-    if version != str(_VERSION):
-        raise ValueError(f"it has format version {version}, and this release reads only version {_VERSION}")
-    try:
-        tensors = safetensors.numpy.load(header + file.read())
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise ValueError(f"it is truncated or damaged ({error})") from None
-    run = str(metadata.get("run"))
-    if metadata.get("crc32") != _checksum(tensors, run):
-        raise ValueError("it is damaged: its contents do not match their checksum")
-    return tensors, json.loads(run)
-
-
-def _header(file: BinaryIO) -> bytes:
-    """A safetensors file starts with the length of its header, and then that header as JSON."""
-    data = file.read(9)
-    if len(data) < 9:
-        raise ValueError(f"it is truncated: it has only {len(data)} bytes")
-    if data[8:9] != b"{":
-        if data.startswith((b"PK", b"\x80")):
-            raise ValueError("it is a zip archive or a pickle, as torch.save writes, and not safetensors")
-        raise ValueError("it is not a safetensors file")
-    end = 8 + int.from_bytes(data[:8], "little")
-    if not 9 < end <= 8 + _MAX_HEADER_BYTES:
-        raise ValueError("it is damaged, or not a safetensors file: its header has an impossible length")
-    data += file.read(end - len(data))
-    if end > len(data):
-        raise ValueError(f"it is truncated: it has {len(data)} bytes, and its header alone needs {end}")
-    return data
-
-
-def _metadata(header: bytes) -> dict[str, Any]:
-    try:
-        return dict(json.loads(header[8:]).get("__metadata__") or {})
-    except (ValueError, TypeError, RecursionError):
-        raise ValueError("it is damaged: its header is not valid") from None
 
 
 def _checksum(tensors: Arrays, run: str) -> str:

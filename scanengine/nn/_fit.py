@@ -10,15 +10,16 @@ import numpy as np
 
 from scanengine import distributed
 from scanengine.nn._arguments import count, fraction
-from scanengine.nn._data import Data
-from scanengine.nn._epochs import run_epoch, split
-from scanengine.nn._files import Checkpoint, File, read_checkpoint, restore, snapshot, write_checkpoint
+from scanengine.nn._atomic import File, check_writable
+from scanengine.nn._epochs import check_validation, portions, run_epoch, split
+from scanengine.nn._files import Checkpoint, read_checkpoint, restore, snapshot, write_checkpoint
 from scanengine.nn._history import History
+from scanengine.nn._lists import Given
 from scanengine.nn._module import Module
-from scanengine.nn._portion import Portion
 from scanengine.nn._random import new_seed
 from scanengine.nn._ranks import demand_agreement
-from scanengine.nn._trainer import EarlyStopping, Measure, Optimize, Trainer
+from scanengine.nn._stopping import EarlyStopping
+from scanengine.nn._trainer import Measure, Optimize, Trainer
 
 
 def fit(
@@ -89,8 +90,10 @@ def fit(
     """
     with distributed.together():
         epochs, batch_size = count("epochs", epochs, at_least=0), count("batch_size", batch_size)
-        data, measures = Portion(Data(x, y, lengths, batch_axis)), _measures(loss, metrics)
-        stopping = EarlyStopping(patience, min_delta)
+        measures = _measures(loss, metrics)
+        stopping = EarlyStopping(patience, min_delta, is_saved=checkpoint is not None)
+        _check_roles(model, callback, stopping)
+        data, held_out = portions(model, Given.of(x, y, lengths), validation_data, batch_axis)
         settings = {
             "samples": len(data),
             "batch_size": batch_size,
@@ -108,14 +111,18 @@ def fit(
         run: dict[str, Any] = (
             saved.run if saved else {"seed": distributed.broadcast(new_seed()), "history": {}, **settings}
         )
-        training, validation = split(data, validation_split, validation_data, batch_axis, run["seed"])
+        training, validation = split(data, validation_split, held_out, run["seed"])
         trainer = Trainer(model, data, measures, optimizer, device)
         history = run["history"] = History(run["history"])
-        if saved:
-            restore(saved, model, trainer.updates, strict=True)
-            stopping.best_weights = saved.best if patience else {}
-
         first, verbose = history.epochs + 1, verbose and is_first_rank
+        if saved:
+            stopping.resume(saved, history)
+            restore(saved, model, trainer.updates, strict=True)
+        if validation and first <= epochs:
+            check_validation(
+                trainer, validation, batch_size, "checking the validation data" if verbose else None
+            )
+
         while (epoch := history.epochs + 1) <= epochs and not stopping.is_due(history):
             random = np.random.default_rng([run["seed"], epoch])
             trainer.seed(random)
@@ -124,18 +131,26 @@ def fit(
             history._add(run_epoch(trainer, order, validation, batch_size, title))
             stopping.observe(history, model)
             if checkpoint is not None and is_first_rank:
-                state = snapshot(model, trainer.updates)
-                write_checkpoint(checkpoint, state._replace(best=stopping.best_weights, run=run))
+                state = snapshot(model, trainer.updates)._replace(run=run)
+                write_checkpoint(checkpoint, stopping.added_to(state, history))
             if verbose:
                 print(history if epoch == first else history._row(epoch), flush=True)
             if callback is not None:
                 callback(history)
 
-    if stopping.best_weights:
-        model.load_state_dict(stopping.best_weights)
-        if verbose:
-            print(f"kept the weights of epoch {stopping.best_epoch(history)}")
+    if (kept := stopping.finish(model)) and verbose:
+        print(f"kept the weights of epoch {kept}")
     return history
+
+
+def _check_roles(model: Module, callback: Any, stopping: EarlyStopping) -> None:
+    """Refuse now what would otherwise fail at the end of the first epoch."""
+    if not isinstance(model, Module):
+        raise TypeError(f"the model must be an instance of nn.Module, not {model!r}")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback is one function of the history, not {callback!r}")
+    if stopping.keeps_weights:
+        model._variables()  # which must have different names
 
 
 def _measures(loss: Measure, metrics: Mapping[str, Measure] | None) -> dict[str, Measure]:
@@ -152,6 +167,7 @@ def _saved_run(path: File | None, resume: bool, settings: Mapping[str, Any]) -> 
         return None
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(f"the checkpoint's folder, {Path(path).parent}, does not exist")
+    check_writable(path)
     if not (resume and Path(path).exists()):
         return None
     saved = read_checkpoint(path)

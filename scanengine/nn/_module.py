@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 import scanengine as se
 from scanengine.nn._eager import Eager, declared
 from scanengine.nn._members import Holder, members, replace_members
-from scanengine.nn._state import UnmatchedKeys, read_state, write_state
+from scanengine.nn._names import UnmatchedKeys
+from scanengine.nn._state import declared_shape, read_state, write_state
 from scanengine.nn._summary import record, recorded_results, table, title
 
 
@@ -98,6 +99,9 @@ class Module(Holder):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Set every variable from arrays or PyTorch tensors, which are cast to the variable's precision.
 
+        A tied weight needs only one of its names, and the ``module.`` and ``_orig_mod.`` that PyTorch's
+        wrappers put in names are ignored. Without `strict`, it warns if no name matches.
+
         Raises
         ------
         ValueError
@@ -128,12 +132,27 @@ class Module(Holder):
         return self._cast("float64")
 
     def _cast(self, dtype: str) -> Self:
-        changing = (x for x in self._variables().values() if x.dtype.startswith("float") and x.dtype != dtype)
-        replace_members(self, {x: se.shared(x.get_value().astype(dtype), x.name) for x in changing})
+        replacements = {
+            x: se.shared(x.get_value().astype(dtype), x.name, shape=declared_shape(x))
+            for x in self._every_variable()
+            if x.dtype.startswith("float") and x.dtype != dtype
+        }
+        replace_members(self, replacements)
         return self
 
     def _any_device(self) -> str | None:
         return next((each._device for each in self.modules() if each._device), None)
 
+    def _every_variable(self) -> list[se.SharedVariable]:
+        return list(dict.fromkeys(x for _, x, _ in members(self) if isinstance(x, se.SharedVariable)))
+
     def _variables(self) -> dict[str, se.SharedVariable]:
-        return {name: x for name, x, _ in members(self) if isinstance(x, se.SharedVariable)}
+        """By name. A tied weight has several."""
+        named: dict[str, se.SharedVariable] = {}
+        for name, x, _ in members(self):
+            if isinstance(x, se.SharedVariable) and named.setdefault(name, x) is not x:
+                raise ValueError(
+                    f"two variables of {type(self).__name__} have the name {name!r}, so a saved state could "
+                    "not tell them apart; rename a key or an attribute on the path to one of them"
+                )
+        return named

@@ -1,9 +1,8 @@
-"""The parts of `fit` that hold state: the compiled steps, and early stopping."""
+"""The compiled steps of `fit`."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,9 +12,8 @@ import numpy as np
 import scanengine as se
 import scanengine.tensor as T
 from scanengine import distributed
-from scanengine.nn._arguments import count, non_negative, noted
-from scanengine.nn._files import Arrays
-from scanengine.nn._history import History
+from scanengine.nn._arguments import noted
+from scanengine.nn._data import Batch
 from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
 from scanengine.nn._portion import Portion
@@ -30,7 +28,7 @@ Figures = dict[str, T.TensorVariable]
 
 
 class Trainer:
-    """`train` and `evaluator()` take a batch's arrays, and return each measure by name, over all ranks."""
+    """`train` and `evaluator(data)` take a batch's arrays, and return each measure over all ranks."""
 
     def __init__(
         self,
@@ -40,42 +38,44 @@ class Trainer:
         optimizer: Optimize,
         device: str | None,
     ) -> None:
-        if not isinstance(model, Module):
-            raise TypeError(f"the model must be an instance of nn.Module, not {model!r}")
         for name, measure in measures.items():
             if not callable(measure):
                 raise TypeError(f"the {name} must be a function such as nn.mse_loss, not {measure!r}")
         if not callable(optimizer):
             raise TypeError(f"optimizer is a function such as nn.optim.adam, not {optimizer!r}")
-        self._model, self._data, self._measures = model, data, measures
+        self._model, self._like, self._measures = model, data.first(1), measures
         # Streams of its own, so that the draws do not depend on how the model was used before.
         self._streams = {stream: se.RandomStream(0) for stream in streams_of(model)}
         device = device or model._any_device()
         self._compile = functools.partial(se.function, device=device, on_unused_input="ignore")
-        inputs, figures = self._graph(is_training=True)
+        inputs, figures = self._graph(data, is_training=True)
         self.counts_every_sample = False
         """Whether a figure sums over the ranks by itself, so that no sample can be given the weight 0."""
         if distributed.size() > 1:
-            start_alike(dict.fromkeys(model._variables().values()))
-            figures = self._over_all_ranks(figures, inputs, model.parameters())
+            start_alike(model._every_variable())
+            figures = self._over_all_ranks(data, figures, inputs, model.parameters())
         with already_averaged():
             updates = optimizer(figures["loss"], model.parameters())
         self.updates = updates if isinstance(updates, Mapping) else dict(updates)
         if distributed.size() > 1:
-            start_alike(state_of(self.updates, model._variables().values()).values())
+            start_alike(state_of(self.updates, model._every_variable()).values())
         self.train = self._compile(inputs, figures, updates=self.updates, name="train")
         self.evaluator = functools.cache(self._evaluator)
 
-    def _evaluator(self) -> Any:
-        inputs, figures = self._graph(is_training=False)
+    def _evaluator(self, data: Portion) -> Any:
+        inputs, figures = self._graph(data, is_training=False)
         if distributed.size() > 1:
-            figures = self._over_all_ranks(figures, inputs, [])
+            figures = self._over_all_ranks(data, figures, inputs, [])
         return self._compile(inputs, figures, name="evaluate")
 
     def _over_all_ranks(
-        self, figures: Figures, inputs: list[T.TensorVariable], parameters: list[se.SharedVariable]
+        self,
+        data: Portion,
+        figures: Figures,
+        inputs: list[T.TensorVariable],
+        parameters: list[se.SharedVariable],
     ) -> Figures:
-        weights = weights_of(figures, inputs, self._data.first(1), self._data.first(2))
+        weights = weights_of(figures, inputs, data.first(1), data.first(2))
         self.counts_every_sample |= any(isinstance(weight, int) for weight in weights.values())
         loss = distributed.joined(figures.pop("loss"), parameters, weights.pop("loss"))
         metrics = distributed.average(list(figures.values()), list(weights.values())) if figures else []
@@ -85,8 +85,8 @@ class Trainer:
         for stream in self._streams.values():
             stream.seed(int(random.integers(2**63)) + distributed.rank())
 
-    def _graph(self, *, is_training: bool) -> tuple[list[T.TensorVariable], Figures]:
-        like = self._data.first(1)
+    def _graph(self, data: Portion, *, is_training: bool) -> tuple[list[T.TensorVariable], Figures]:
+        like = _widened(data.first(1), self._like)
         x = [_input("x", each) for each in like.inputs]
         lengths = {} if like.lengths is None else {"lengths": _input("lengths", like.lengths)}
         y, places = _input("y", like.target), [_input("real steps", each) for each in like.places]
@@ -114,29 +114,18 @@ class Trainer:
                 module.training = mode
 
 
+def _widened(batch: Batch, other: Batch) -> Batch:
+    """`batch` in dtypes that hold `other`'s values too."""
+
+    def widened(x: Any, y: Any) -> Any:
+        return None if x is None else x.astype(np.result_type(x, y))
+
+    return batch._replace(
+        inputs=list(map(widened, batch.inputs, other.inputs)),
+        lengths=widened(batch.lengths, other.lengths),
+        target=widened(batch.target, other.target),
+    )
+
+
 def _input(name: str, like: Any) -> T.TensorVariable:
     return T.tensor(name, shape=(None,) * like.ndim, dtype=like.dtype.name)
-
-
-class EarlyStopping:
-    """Follows the validation loss, or else the training loss. Without a `patience` it does nothing."""
-
-    def __init__(self, patience: int | None, min_delta: float) -> None:
-        self._patience = None if patience is None else count("patience", patience)
-        self._min_delta = non_negative("min_delta", min_delta)
-        self.best_weights: Arrays = {}
-
-    def best_epoch(self, history: History) -> int:
-        """The last epoch that improved on the best before it by more than `min_delta`, or else 0."""
-        best, least = 0, math.inf
-        for epoch, loss in enumerate(history._watched, 1):
-            if loss < least - self._min_delta:
-                best, least = epoch, loss
-        return best
-
-    def observe(self, history: History, model: Module) -> None:
-        if self._patience and self.best_epoch(history) == history.epochs:
-            self.best_weights = model.state_dict()
-
-    def is_due(self, history: History) -> bool:
-        return self._patience is not None and history.epochs - self.best_epoch(history) >= self._patience

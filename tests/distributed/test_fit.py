@@ -76,6 +76,22 @@ def test_the_weights_and_the_history_are_those_of_one_process(on_ranks, count, c
             assert_same(found, wanted)
 
 
+def fit_lists():
+    """The second shard's sequences happen to have one length."""
+    x, y = (
+        [[[1.0, 2.0]], [[3.0, 1.0]] * 3, [[0.0, 1.0]] * 2, [[2.0, 2.0]] * 2],
+        [[1], [2, 0, 1], [0, 0], [1, 2]],
+    )
+    own = slice(2 * distributed.rank(), 2 * distributed.rank() + 2) if distributed.size() > 1 else slice(None)
+    nn.manual_seed(0)
+    options = {"loss": nn.cross_entropy, "optimizer": by_hand, "epochs": 2, "verbose": False}
+    return nn.fit(Tagger().double(), x[own], y[own], **options)["loss"]
+
+
+def test_every_shard_reads_its_lists_alike(on_ranks):
+    np.testing.assert_allclose(on_ranks(2, fit_lists), [fit_lists()] * 2, rtol=1e-8)
+
+
 def test_compiled_ranks_do_the_same(on_ranks):
     for [found] in on_ranks(2, fit_each, [{"device": "cpu"}]):
         assert_same(found, fit_tagger())

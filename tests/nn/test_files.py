@@ -109,10 +109,13 @@ def test_a_change_to_any_byte_is_refused(path):
     ("data", "reason"),
     [
         (pickle.dumps({"weight": [1.0]}), "a pickle"),
-        (b"PK\x03\x04" + bytes(40), "a zip archive"),
+        (b"PK\x03\x04" + bytes(40), r"a zip archive.*load_state_dict\(torch.load"),
         (b'settings{"weight": 1}', "not a safetensors file"),
         (b"weight,bias\n1,2\n", "not a safetensors file"),
-        (safetensors.numpy.save({"weight": np.ones(1)}), "not a checkpoint of scanengine"),
+        (
+            safetensors.numpy.save({"weight": np.ones(1)}),
+            r"not a checkpoint of scanengine.*'bias' is missing",
+        ),
         (safetensors.numpy.save({"weight": np.ones(1)}, {"scanengine.version": "2"}), "format version 2"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -12,7 +12,7 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine.nn._arguments import non_negative
 from scanengine.nn._ranks import averaged_gradients, is_sharing, start_alike
-from scanengine.nn._state import read_state, write_state
+from scanengine.nn._state import declared_shape, read_state, write_state
 
 
 class Optimizer(dict[se.SharedVariable, T.TensorVariable]):
@@ -30,8 +30,10 @@ class Optimizer(dict[se.SharedVariable, T.TensorVariable]):
         """Set all of the state, or raise a ValueError that names what is wrong and set none of it."""
         write_state(self, self._state, state_dict, strict=True)
 
-    def _keep(self, name: str, initial: NDArray[Any]) -> se.SharedVariable:
-        self._state[name] = se.shared(initial, name)
+    def _keep(
+        self, name: str, initial: NDArray[Any], like: se.SharedVariable | None = None
+    ) -> se.SharedVariable:
+        self._state[name] = se.shared(initial, name, shape=None if like is None else declared_shape(like))
         return self._state[name]
 
 
@@ -40,8 +42,9 @@ def state_of(
 ) -> dict[str, se.SharedVariable]:
     """What any mapping of updates keeps between steps, other than the `model`'s variables, by name."""
     names = {x: name for name, x in updates._state.items()} if isinstance(updates, Optimizer) else {}
-    others = set(updates).difference(model)
-    return {names.get(x, f"update {at}"): x for at, x in enumerate(updates) if x in others}
+    updated = dict(updates)
+    others = set(updated).difference(model)
+    return {names.get(x, f"update {at}"): x for at, x in enumerate(updated) if x in others}
 
 
 class Slot:
@@ -57,7 +60,9 @@ class Slot:
         self.gradient = gradient
         self.value: T.TensorVariable = parameter
         if parameter.dtype == "float16":
-            self._master = optimizer._keep(f"{position}.master", parameter.get_value().astype("float32"))
+            self._master = optimizer._keep(
+                f"{position}.master", parameter.get_value().astype("float32"), parameter
+            )
             # Weights that were set since the last step take precedence over their master copy.
             self.value = T.where(self._master.astype("float16") == parameter, self._master, parameter)
 
@@ -66,7 +71,7 @@ class Slot:
     ) -> T.TensorVariable:
         """Keep an array like the parameter, which starts as zeros. Returns its value after this step."""
         zeros = np.zeros(self._parameter.get_value(borrow=True).shape, self.value.dtype)
-        kept = self._optimizer._keep(f"{self._position}.{name}", zeros)
+        kept = self._optimizer._keep(f"{self._position}.{name}", zeros, self._parameter)
         self._optimizer[kept] = advance(kept)
         return self._optimizer[kept]
 

@@ -41,14 +41,6 @@ def integers(name: str, value: Any) -> T.TensorVariable:
     return variable
 
 
-def unwrapped(indices: T.TensorVariable, size: Any) -> T.TensorVariable:
-    """`indices` for an axis of `size`, such that a negative one is out of range, as it is to PyTorch."""
-    if np.dtype(indices.dtype).kind == "u":
-        return indices
-    wide = indices.astype("int64")
-    return T.where(wide < 0, wide - size, wide)
-
-
 def non_negative(name: str, value: float) -> float:
     if not value >= 0:
         raise ValueError(f"{name} must be zero or more, not {value!r}")

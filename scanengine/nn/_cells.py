@@ -47,12 +47,18 @@ class Cell(Module):
     def forward(self, input: Any, hx: Any = None) -> Any:
         """The next state, from ``[B, input_size]`` or ``[input_size]`` and a state, zeros by default."""
         x = T.as_tensor(input)
-        x = T.specify_shape(x, [*[None] * (x.ndim > 1), self.input_size])
-        shape = (*x.shape[:-1], self.hidden_size)
+        cell, hint = type(self).__name__, "a cell takes one step, so its input has no time axis"
+        shape = [*[None] * (x.ndim > 1), self.input_size]
+        x = T.specify_shape(x, shape, name=f"the input of {cell}", hint=hint * (x.ndim > 2))
+        shape = [*x.shape[:-1], self.hidden_size]
         if hx is None:
             state = (T.zeros(shape, np.result_type(x.dtype, self.weight_ih.dtype)),) * self._parts
         else:
-            state = tuple(T.specify_shape(part, shape) for part in as_parts(self, hx, self._parts))
+            hint = "each part of a cell's state is [batch, hidden_size], with no layer axis"
+            parts = as_parts(self, hx, self._parts)
+            state = tuple(
+                T.specify_shape(part, shape, name=f"the state of {cell}", hint=hint) for part in parts
+            )
         new = self._step(x, state)
         return new if self._parts > 1 else new[0]
 

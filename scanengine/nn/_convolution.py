@@ -59,9 +59,9 @@ class _Convolution(Module):
     def forward(self, input: Any) -> T.TensorVariable:
         x = T.as_tensor(input)
         if x.ndim > self._axes:
-            x = T.specify_shape(
-                x, [*[None] * (x.ndim - self._axes - 1), self.in_channels, *[None] * self._axes]
-            )
+            shape = [*[None] * (x.ndim - self._axes - 1), self.in_channels, *[None] * self._axes]
+            hint = f"the {self.in_channels} channels come before the grid, as in [N, C, ...]"
+            x = T.specify_shape(x, shape, name=f"the input of {type(self).__name__}", hint=hint)
         return with_channels_last(lambda x: [self._convolved(x)], x, self._axes)[0]
 
     def _slides(self) -> list[Slide]:

@@ -9,7 +9,7 @@ from typing import Any
 import scanengine.tensor as T
 from scanengine.nn._arguments import fraction, noted
 from scanengine.nn._cells import Cell, GRUCell
-from scanengine.nn._dropout import dropout_mask
+from scanengine.nn._dropout import RandomModule, dropout_mask
 from scanengine.nn._loop import real_steps, run_steps
 from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
@@ -19,7 +19,7 @@ from scanengine.nn._steps import State
 AnyCell = Callable[[Any, Any], Any]
 
 
-class Recurrent(Module):
+class Recurrent(RandomModule):
     """Run ``state = cell(x, state)`` along time, with the lengths and directions of `LSTM`.
 
     The state is one array or a tuple of them, each with the batch first. Its first part is the
@@ -83,7 +83,7 @@ class Recurrent(Module):
     def forward(self, input: Any, state: Any = None, lengths: Any = None) -> tuple[T.TensorVariable, Any]:
         """``output, state``, from ``[T, B, ...]``, or ``[B, T, ...]`` with `batch_first`."""
         x = T.as_tensor(input)
-        x = T.specify_shape(x, [None] * max(x.ndim, 2))
+        x = _with_axes(x, max(x.ndim, 2))
         x = x.swapaxes(0, 1) if self.batch_first else x
         is_real = real_steps(x, lengths)
         if not self.bidirectional:
@@ -102,8 +102,7 @@ class Recurrent(Module):
         self, cell: AnyCell, x: T.TensorVariable, start: Any, is_real: Any, *, reverse: bool
     ) -> tuple[T.TensorVariable, Any]:
         if isinstance(cell, Cell):  # which would take a lone sequence's features for a batch
-            with noted("Recurrent needs both a time axis and a batch axis"):
-                x = T.specify_shape(x, [None] * 3)
+            x = _with_axes(x, 3)
         first = _parts(form := _first_state(cell, x, start))
         is_dropping = self.training and self.recurrent_dropout
         mask = dropout_mask(self._random, self.recurrent_dropout, first[0]) if is_dropping else None
@@ -117,6 +116,11 @@ class Recurrent(Module):
 
         y, last = run_steps(step, x, first, is_real, reverse=reverse)
         return y, _in_form(form, last)
+
+
+def _with_axes(x: T.TensorVariable, ndim: int) -> T.TensorVariable:
+    hint = "Recurrent needs both a time axis and a batch axis"
+    return T.specify_shape(x, [None] * ndim, name="the input of Recurrent", hint=hint)
 
 
 def _twin(cell: AnyCell) -> AnyCell:

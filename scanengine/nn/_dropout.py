@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any, Self
+
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.nn._arguments import fraction
@@ -15,7 +18,19 @@ def dropout_mask(random: se.RandomStream, p: float, like: T.TensorVariable) -> T
     return kept.astype(like.dtype) * (1 / (1 - p) if p < 1 else 0)
 
 
-class Dropout(Module):
+class RandomModule(Module):
+    """A layer that draws masks. A deep copy draws its own, as in PyTorch; a pickle goes on with the same."""
+
+    _random: se.RandomStream
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        [twin._random] = self._random.spawn(1)
+        return twin
+
+
+class Dropout(RandomModule):
     """While training, zero each element with probability `p`, and scale the rest by ``1 / (1 - p)``.
 
     >>> sorted(set(Dropout(0.5)(np.ones(100, "float32")).tolist()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,21 @@ def declared(arguments: Any) -> Any:
 def _call_filled(fn: Callable[..., Any], template: Any, *arrays: T.TensorVariable) -> Any:
     args, kwargs = _filled(template, iter(arrays))
     for name, given in inspect.signature(fn).bind(*args, **kwargs).arguments.items():
-        if isinstance(given, T.TensorVariable):
-            given.name = name  # for shape errors
+        _name_leaves(given, name)
     return fn(*args, **kwargs)
+
+
+def _name_leaves(nest: Any, name: str) -> None:
+    """For shape errors."""
+    if isinstance(nest, T.TensorVariable):
+        nest.name = name
+    elif _is_nest(nest):
+        for key, item in _items(nest):
+            _name_leaves(item, f"{name}[{key!r}]")
+
+
+def _items(nest: Any) -> Iterable[tuple[Any, Any]]:
+    return nest.items() if isinstance(nest, dict) else enumerate(nest)
 
 
 def _is_numbers(x: Any) -> bool:
@@ -99,8 +111,7 @@ def _template(nest: Any) -> Hashable:
     """All of `nest` but its arrays, in tuples."""
     if not _is_nest(nest):
         return _HOLE if _is_array(nest) else (None, nest)
-    items = nest.items() if isinstance(nest, dict) else enumerate(nest)
-    return type(nest), *((key, _template(item)) for key, item in items)
+    return type(nest), *((key, _template(item)) for key, item in _items(nest))
 
 
 def _filled(template: Any, arrays: Iterator[T.TensorVariable]) -> Any:

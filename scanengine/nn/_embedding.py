@@ -8,7 +8,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import count, integers, parameter_dtype, unwrapped
+from scanengine.nn._arguments import count, integers, parameter_dtype
 from scanengine.nn._module import Module
 from scanengine.nn._random import generator
 
@@ -76,7 +76,8 @@ class Embedding(Module):
         return layer
 
     def forward(self, input: T.TensorVariable) -> T.TensorVariable:
-        indices = unwrapped(integers("the input of Embedding", input), self.num_embeddings)
+        hint = f"the tokens of this Embedding are from 0 to {self.num_embeddings - 1}"
+        indices = T.specify_indices(integers("the input of Embedding", input), self.weight, hint=hint)
         rows = self.weight[indices]
         value = se.disconnected_grad(rows)
         if self.padding_idx is not None:

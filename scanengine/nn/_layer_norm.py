@@ -42,7 +42,9 @@ class LayerNorm(Module):
 
     def forward(self, input: T.TensorVariable) -> T.TensorVariable:
         axes = tuple(range(-len(self.normalized_shape), 0))
-        x = widened(T.specify_shape(input, [*[None] * (input.ndim - len(axes)), *self.normalized_shape]))
+        shape = [*[None] * (input.ndim - len(axes)), *self.normalized_shape]
+        hint = f"its last axes must be the normalized_shape, {tuple(self.normalized_shape)}"
+        x = widened(T.specify_shape(input, shape, name="the input of LayerNorm", hint=hint))
         centred = x - x.mean(axes, keepdims=True)
         y = centred / T.sqrt((centred * centred).mean(axes, keepdims=True) + self.eps)
         y = y.astype("float16") if input.dtype == "float16" else y

@@ -7,7 +7,7 @@ from typing import Any
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import integers, unwrapped
+from scanengine.nn._arguments import integers
 from scanengine.nn._steps import State
 
 Step = Callable[[T.TensorVariable, State], State]
@@ -27,9 +27,11 @@ def real_steps(x: T.TensorVariable, lengths: Any) -> T.TensorVariable | None:
     if lengths is None:
         return None
     steps, batch = x.shape[:2]
-    possible = T.arange(steps + 1)
-    possible.name = "possible lengths"
-    checked = possible[unwrapped(T.specify_shape(integers("lengths", lengths), [batch]), steps + 1)]
+    lengths = T.specify_shape(
+        integers("lengths", lengths), [batch], name="lengths", hint="give one length for each sequence"
+    )
+    hint = "a length counts the real steps of a sequence, so it is at most the size of the time axis"
+    checked = T.specify_indices(lengths.astype("int64"), T.arange(steps + 1), name="length", hint=hint)
     return T.arange(steps)[:, None] < checked
 
 

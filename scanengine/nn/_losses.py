@@ -7,10 +7,11 @@ from typing import Any
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import choice, fraction, integers, noted, unwrapped, widened
+from scanengine.nn._arguments import choice, fraction, integers, widened
 from scanengine.nn._eager import Eager
 
 _REDUCTIONS = ("mean", "sum", "none")
+_LABELS = "the labels of cross_entropy"
 _eager = Eager()
 
 
@@ -55,24 +56,38 @@ def cross_entropy(
 
 
 def _cross_entropy(
-    ignore_index: int, reduction: str, smoothing: float, axis: int | None, *operands: Any
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+    axis: int | None,
+    logits: Any,
+    labels: Any,
+    weight: Any,
 ) -> T.TensorVariable:
-    logits, labels, weight = operands
     logits, labels = T.as_tensor(logits), T.as_tensor(labels)
     axis = int(logits.ndim > 1) if axis is None else axis
     surprise = -T.log_softmax(T.moveaxis(logits, axis, -1))
     *positions, classes = surprise.shape
+    layout = _layout(logits.ndim, axis)
     if weight is not None:
-        weight = T.specify_shape(weight, [classes]).astype(surprise.dtype)
+        weight = T.specify_shape(weight, [classes], name="the classes' weights", hint=layout).astype(
+            surprise.dtype
+        )
         surprise = surprise * weight
 
     if labels.dtype.startswith("float") and labels.ndim == logits.ndim:
-        losses = (T.moveaxis(T.specify_shape(labels, logits.shape), axis, -1) * surprise).sum(-1)
+        hint = "labels that are floats are probabilities, in the shape of the logits"
+        labels = T.specify_shape(labels, logits.shape, name=_LABELS, hint=hint)
+        losses = (T.moveaxis(labels, axis, -1) * surprise).sum(-1)
         counted = shares = T.ones(positions, "bool")
     else:
-        labels = T.specify_shape(integers("labels that name classes", labels), positions)
+        hint = f"the labels have the shape of the logits without the classes; {layout}"
+        labels = T.specify_shape(
+            integers("labels that name classes", labels), positions, name=_LABELS, hint=hint
+        )
         counted = labels != ignore_index
-        chosen = unwrapped(T.where(counted, labels, 0), classes)
+        hint = f"the label that is left out is ignore_index={ignore_index}; {layout}"
+        chosen = T.specify_indices(T.where(counted, labels, 0), logits, axis, name="label", hint=hint)
         losses = T.take_along_axis(surprise, chosen[..., None], -1)[..., 0]
         shares = counted if weight is None else T.where(counted, weight[chosen], 0)
     if smoothing:
@@ -85,6 +100,11 @@ def _cross_entropy(
     wide = "float32" if losses.dtype == "float16" else losses.dtype
     total = losses.sum(dtype=wide)
     return (total / shares.sum(dtype=wide) if reduction == "mean" else total).astype(losses.dtype)
+
+
+def _layout(ndim: int, axis: int) -> str:
+    cure = "" if axis % ndim == ndim - 1 else ", so pass axis=-1 if they are last, as in [T, B, C]"
+    return f"the classes are on axis {axis} of the logits{cure}"
 
 
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
@@ -107,8 +127,8 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
 def _mse_loss(reduction: str, input: Any, target: Any) -> T.TensorVariable:
     input = T.as_tensor(input)
     input = input if input.dtype.startswith("float") else input.astype(se.config.floatX)
-    with noted("the input and the target of mse_loss must have the same shape"):
-        target = T.specify_shape(target, input.shape)
+    hint = "the input and the target of mse_loss must have the same shape"
+    target = T.specify_shape(target, input.shape, name="the target of mse_loss", hint=hint)
     wide = widened(input)
     error: T.TensorVariable = wide - (
         target if target.dtype.startswith("float") else target.astype(wide.dtype)

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 import scanengine.tensor as T
-from scanengine.nn._arguments import choice, count, fraction, noted
-from scanengine.nn._dropout import dropout_mask
+from scanengine.nn._arguments import choice, count, fraction
+from scanengine.nn._dropout import RandomModule, dropout_mask
 from scanengine.nn._linear import uniform_parameter
 from scanengine.nn._loop import as_parts, real_steps, run_steps
-from scanengine.nn._module import Module
 from scanengine.nn._random import new_stream
 from scanengine.nn._steps import NONLINEARITIES, State, Weights, gru_step, lstm_step, rnn_step, weight_shapes
 
 
-class _Stack(Module):
+class _Stack(RandomModule):
     """What recurrent layers have in common. A subclass gives its cell, its gates and its state's widths."""
 
     _gates: int
@@ -103,7 +102,7 @@ class _Stack(Module):
 
     def _run(self, input: Any, state: Sequence[Any] | None, lengths: Any) -> tuple[T.TensorVariable, State]:
         """Take any of the input layouts, and return that same layout."""
-        x = T.as_tensor(input)
+        x, state = self._checked(T.as_tensor(input), state)
         if x.ndim == 2:
             output, last = self._layers(
                 x[:, None],
@@ -116,13 +115,34 @@ class _Stack(Module):
         output, last = self._layers(x.swapaxes(0, 1), state, lengths)
         return output.swapaxes(0, 1), last
 
+    def _checked(
+        self, x: T.TensorVariable, state: Sequence[Any] | None
+    ) -> tuple[T.TensorVariable, State | None]:
+        """Both in the user's layout, so that an error shows the shapes that were passed."""
+        layer, has_batch = type(self).__name__, x.ndim != 2
+        hint = f"the input must have a time axis, perhaps a batch axis, and then {self.input_size} features"
+        x = T.specify_shape(
+            x, [*[None] * (1 + has_batch), self.input_size], name=f"the input of {layer}", hint=hint
+        )
+        if state is None:
+            return x, None
+        runs, batch = (
+            self.num_layers * len(self._directions),
+            [x.shape[0 if self.batch_first else 1]] * has_batch,
+        )
+        layout = (
+            "batch, width], batch_first or not" if has_batch else "width], as the input has no batch axis"
+        )
+        hint = f"each part of the state is [num_layers * directions, {layout}"
+        hint += "; h[None] adds the layer axis to h" if runs == 1 and state[0].ndim == x.ndim - 1 else ""
+        return x, tuple(
+            T.specify_shape(part, (runs, *batch, width), name=f"the state {letter} of {layer}", hint=hint)
+            for letter, part, width in zip("hc", state, self._widths, strict=False)
+        )
+
     def _layers(
         self, x: T.TensorVariable, state: Sequence[Any] | None, lengths: Any
     ) -> tuple[T.TensorVariable, State]:
-        with noted(
-            f"the input must have a time axis, perhaps a batch axis, and then {self.input_size} features"
-        ):
-            x = T.specify_shape(x, (None, None, self.input_size))
         is_real = real_steps(x, lengths)
         starts = iter(self._starts(x, state))
         ends = []
@@ -145,11 +165,7 @@ class _Stack(Module):
         dtype = np.result_type(*(each.dtype for each in (x, self._weights(0, False).weight_ih, *given)))
         if state is None:
             return [tuple(T.zeros((batch, width), dtype) for width in self._widths)] * runs
-        with noted("each part of the state is [num_layers * directions, batch, width], batch_first or not"):
-            parts = [
-                T.specify_shape(part, (runs, batch, width)).astype(dtype)
-                for part, width in zip(given, self._widths, strict=True)
-            ]
+        parts = [part.astype(dtype) for part in given]
         return [tuple(part[run] for part in parts) for run in range(runs)]
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import noted
 
 _CHUNK = 2**20
 """The most elements of windows that exist at once, unless one sample has more."""
@@ -40,7 +39,7 @@ class Slide(NamedTuple):
         room = self.before + size + self.after + self.overhang
         axis = T.arange(room)
         axis.name = "padded input, which must hold one window"
-        first = T.specify_shape(axis[: self.span], [self.span])[:: self.dilation]
+        first = T.specify_shape(axis[: self.span], [self.span], name="one window")[:: self.dilation]
         windows = (room - self.span) // self.stride + 1
         if self.ceil_mode:  # but it must not start in the padding at the end
             windows = T.minimum(windows, _ceil_divide(self.before + size, self.stride))
@@ -95,6 +94,6 @@ def with_channels_last(
     x = T.as_tensor(input)
     if x.ndim == axes + 1:
         return [y[0] for y in with_channels_last(layer, x[None], axes)]
-    with noted(f"the input must have {axes + 2} axes, for the batch, the channels and the grid, or no batch"):
-        x = T.specify_shape(x, [None] * (axes + 2))
+    hint = f"the input must have {axes + 2} axes, for the batch, the channels and the grid, or no batch"
+    x = T.specify_shape(x, [None] * (axes + 2), name="the layer's input", hint=hint)
     return [T.moveaxis(y, -1, 1) for y in layer(T.moveaxis(x, 1, -1))]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import assume, reshape, stretch
 from scanengine.sampling import counts
 from scanengine.sampling.bits import WORD, Key
+from scanengine.sampling.intervals import between
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor import TensorVariable
@@ -51,6 +54,9 @@ class RandomStream:
     (True, False)
     """
 
+    _spawned = 0
+    """How many streams it has spawned since it was seeded."""
+
     def __init__(self, seed: int | None = None) -> None:
         self._counter = shared(np.zeros((), WORD), name="random stream")
         self._counter._storage.default_update = elementwise("add", self._counter._value, 1)
@@ -60,17 +66,34 @@ class RandomStream:
     def seed(self, seed: int | None = None) -> None:
         """Start again from `seed`, in functions that are compiled already too. None asks the system."""
         self._counter.set_value(np.random.SeedSequence(seed).generate_state(1, WORD)[0])
+        self._spawned = 0
+
+    def spawn(self, n_children: int) -> list[RandomStream]:
+        """New streams that follow from this one, but are independent of it and of all others it spawns.
+
+        Its own draws do not change. A copy or a pickle of a stream, in contrast, repeats its draws.
+        """
+        if (n_children := operator.index(n_children)) < 0:
+            raise ValueError(f"n_children cannot be negative, but is {n_children}")
+        first, self._spawned = self._spawned, self._spawned + n_children
+        state = int(self._counter.get_value())
+        return [RandomStream((1 + number) << 64 | state) for number in range(first, self._spawned)]
+
+    def __copy__(self) -> RandomStream:
+        return copy.deepcopy(self)  # or each would advance the other
 
     def uniform(
         self, low: TensorLike = 0.0, high: TensorLike = 1.0, size: Any = None, dtype: Any = None
     ) -> TensorVariable:
         """Floats in ``[low, high)``, differentiable in both ends."""
+        ends = {"low": low, "high": high}
         draw = _Draw("uniform", size, low := operand(low), high := operand(high))
         result = _float_dtype(dtype, low, high)
+        for name, end in ends.items():
+            _check_range(name, end, -(largest := float(np.finfo(result).max)), largest)
         fractions = TensorVariable(self._key().fractions(draw.shape, result))
         if (literal_in(low), literal_in(high)) != (0, 1):
-            low, high = low.astype(_DOUBLE), high.astype(_DOUBLE)
-            fractions = low + (high - low) * fractions
+            fractions = between(fractions, low.astype(_DOUBLE), high.astype(_DOUBLE))
         return draw.finish(fractions, result)
 
     def normal(
@@ -90,10 +113,13 @@ class RandomStream:
     ) -> TensorVariable:
         """How many of `n` trials succeed, if each does with probability `p`."""
         _check_range("p", p, 0, 1)
+        is_symbolic = holds_variables(p)
         draw = _Draw("binomial", size, n := _trials(n), p := operand(p))
-        p, few = disconnected_grad(p.astype(_DOUBLE)), _few(n)
+        p, few = disconnected_grad(p.astype(_DOUBLE)), draw.few_trials(n)
+        if is_symbolic:
+            draw.forbid(T.isnan(p), "p is NaN")
         if few is None:
-            return draw.finish(counts.binomial(self._key(), draw.spread(n), draw.spread(p)), dtype)
+            return draw.finish_counts(counts.binomial(self._key(), draw.spread(n), draw.spread(p)), dtype)
         threshold = (T.where(p > 0, T.minimum(p, 1), 0) * 2.0**53).astype("int64")
         successes = TensorVariable(self._key().integers((few, *draw.shape), 53)) < threshold
         return draw.finish(successes.squeeze(0) if few == 1 else successes.sum(0), dtype)
@@ -106,20 +132,28 @@ class RandomStream:
         The last axis of `pvals` holds the categories' probabilities, which are scaled to sum to 1.
         """
         _check_range("pvals", pvals, 0, math.inf)
-        weights = _categories("multinomial", pvals)
-        draw = _Draw("multinomial", size, n := _trials(n), weights.max(-1))
+        weights = T.maximum(_categories("multinomial", pvals), 0)
+        draw = _Draw("multinomial", size, n := _trials(n), largest := weights.max(-1))
+        is_scalable = (largest > 0) & T.isfinite(weights.sum(-1))
+        draw.forbid(~is_scalable & (n != 0), "pvals has a row whose sum is 0, infinite or NaN")
         categories = weights.shape[-1]
-        if (few := _few(n)) is None:
+        if (few := draw.few_trials(n)) is None:
             weights = T.broadcast_to(weights, (*(trials := draw.spread(n)).shape, categories))
-            return draw.finish(counts.multinomial(self._key(), trials, weights), dtype)
-        chosen = self._choose(weights, (few, *draw.shape))
+            return draw.finish_counts(counts.multinomial(self._key(), trials, weights), dtype)
+        chosen = self._choose(weights / largest[..., None], (few, *draw.shape))
         return draw.finish(T.equal(chosen[..., None], T.arange(categories)).sum(0), dtype)
 
     def categorical(self, logits: TensorLike, size: Any = None, dtype: Any = "int64") -> TensorVariable:
-        """A position on the last axis of `logits`, drawn with the probabilities ``softmax(logits)``."""
+        """A position on the last axis of `logits`, drawn with the probabilities ``softmax(logits)``.
+
+        Logits of ``inf`` share all of it. A row that has a NaN, or only ``-inf``, is a `ShapeError`.
+        """
         logits = _categories("categorical", logits)
         draw = _Draw("categorical", size, largest := logits.max(-1))
-        return draw.finish(self._choose(T.exp(logits - largest[..., None]), draw.shape), dtype)
+        draw.forbid(~(largest > -math.inf), "logits has a row with a NaN, or with only -inf")
+        is_largest = logits == largest[..., None]
+        weights = T.exp(T.where(is_largest, 0, logits) - T.where(is_largest, 0, largest[..., None]))
+        return draw.finish_counts(self._choose(weights, draw.shape), dtype)
 
     def _choose(self, weights: TensorVariable, shape: Shape) -> TensorVariable:
         below = T.cumsum(weights, -1)
@@ -136,7 +170,7 @@ class RandomStream:
 
 
 class _Draw:
-    """The shape of one draw, and the demand that its parameters fit it."""
+    """The shape of one draw, and the demands on its parameters."""
 
     def __init__(self, name: str, size: Any, *parameters: TensorVariable) -> None:
         values = [x._value for x in parameters]
@@ -148,15 +182,34 @@ class _Draw:
             self.shape = to_shape(checks, size)
             for value in values:
                 checks.fit(value, self.shape)
-        self._checked = checks.attach(from_size(0))
+        self._name = name
+        self._checked = [checks.attach(from_size(0))]
+
+    def forbid(self, is_wrong: TensorVariable, reason: str) -> None:
+        """Fail where any element `is_wrong`. Integers have no NaN in which to pass a fault on."""
+        checks = Checks(f"{self._name}: {reason}")
+        checks.forbid(checks.size_from(is_wrong.any().astype("int64")._value), Code.DRAW)
+        self._checked.append(checks.attach(from_size(0)))
+
+    def few_trials(self, n: TensorVariable) -> int | None:
+        """`n`, if it is known to be small."""
+        known = n._known_integer()
+        if known is None or known < 0:
+            self.forbid(n < 0, "n is negative")
+        return known if known is not None and 0 <= known <= _FEW_TRIALS else None
 
     def spread(self, parameter: TensorVariable) -> TensorVariable:
         return TensorVariable(stretch(parameter.astype(_DOUBLE)._value, self.shape))
 
+    def finish_counts(self, drawn: TensorVariable, dtype: Any) -> TensorVariable:
+        if (result := to_dtype(dtype)).kind in "iu" and result.itemsize < 8:
+            self.forbid(drawn > np.int64(np.iinfo(result).max), f"a result does not fit {result}")
+        return self.finish(drawn, dtype)
+
     def finish(self, drawn: TensorVariable, dtype: Any) -> TensorVariable:
         # Arithmetic with the parameters may have spelt the same shape another way.
         shape = (*self.shape, *drawn._value.shape[len(self.shape) :])
-        return TensorVariable(mention(assume(drawn.astype(dtype)._value, shape), [self._checked]))
+        return TensorVariable(mention(assume(drawn.astype(dtype)._value, shape), self._checked))
 
 
 def _float_dtype(asked: Any, *parameters: TensorVariable) -> DType:
@@ -169,7 +222,7 @@ def _float_dtype(asked: Any, *parameters: TensorVariable) -> DType:
 
 
 def _check_range(name: str, given: TensorLike, low: float, high: float) -> None:
-    """Refuse numbers that are plainly wrong. A symbolic parameter is the caller's to keep in range."""
+    """Refuse numbers that are plainly wrong. A symbolic parameter is not known yet."""
     if not holds_variables(given) and not np.all(np.less_equal(low, given) & np.less_equal(given, high)):
         raise ValueError(f"{name} must lie in [{low}, {high}], but is {given}")
 
@@ -179,11 +232,6 @@ def _trials(n: TensorLike) -> TensorVariable:
     if (trials := operand(n))._value.is_float:
         raise TypeError(f"the number of trials must be an integer, not {trials.dtype}")
     return trials
-
-
-def _few(n: TensorVariable) -> int | None:
-    known = n._known_integer()
-    return known if known is not None and 0 <= known <= _FEW_TRIALS else None
 
 
 def _categories(name: str, given: TensorLike) -> TensorVariable:

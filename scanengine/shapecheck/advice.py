@@ -16,7 +16,9 @@ Rule = Callable[[Case], Iterator[str]]
 
 
 def advice(case: Case) -> list[str]:
-    """What the first rule that has anything to say says."""
+    """The obligation's own hint, or else what the first rule that has anything to say says."""
+    if hint := case.failure.obligation.hint:
+        return [hint]
     said = (next(rule(case), None) for rule, codes in _RULES if case.code in codes)
     return [text for text in said if text][:1]
 

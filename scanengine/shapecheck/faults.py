@@ -35,10 +35,11 @@ class Code(Enum):
     NAMES_DIFFER = "S018"  # the two dims
     TOO_MANY_INDICES = "S019"  # none
     OVERFLOW = "S020"  # the integer, and the least and the most that the dtype takes
+    DRAW = "S021"  # none
     NOT_FINITE = "F001"  # 1 for an infinity, 2 for a NaN
 
 
-ACCESSES = (Code.INDEX, Code.EMPTY_REDUCTION, Code.OVERFLOW)
+ACCESSES = (Code.INDEX, Code.EMPTY_REDUCTION, Code.OVERFLOW, Code.DRAW)
 """Faults that count only where they are reached. The ops behind them are safe to run regardless."""
 
 LoopTitle = tuple[str | None, str, int, int]
@@ -62,6 +63,8 @@ class Obligation:
     """The loops that it was written in, outermost first."""
     only_if_strict: bool = False
     """Whether it holds only under ``strict_dims``."""
+    hint: str = ""
+    """Its maker's advice."""
 
 
 def axes_in_question(obligation: Obligation, position: int, operand: Value) -> Sequence[int]:

@@ -49,6 +49,7 @@ class Checks:
     def __init__(self, operation: str, *operands: Value) -> None:
         self.operation = operation
         self.operands = operands
+        self.hint = ""
         self._open: list[tuple[Obligation, Shape]] = []
         self._mentioned: list[Value] = []
 
@@ -69,7 +70,7 @@ class Checks:
             self.forbid(1, Code.NAMES_DIFFER, details, axes, only_if_strict=True)
         titles = tuple(loop_title(loop.name, loop.step) for loop in loops)
         only_if_strict = only_if_strict and not config.strict_dims
-        obligation = Obligation(code, self.operation, tuple(axes), titles, only_if_strict)
+        obligation = Obligation(code, self.operation, tuple(axes), titles, only_if_strict, self.hint)
         if isinstance(broken, int) and not only_if_strict:
             every_step = tuple(map(StepTaken, titles))
             raise error_for(Failure(obligation, self.operands, details, current_origin(), loops=every_step))
@@ -136,17 +137,21 @@ class Checks:
             self.forbid(differ(given, wanted) * differ(given, 1), Code.FIT, (given, wanted), axes)
         return stretch(x, shape)
 
-    def in_range(self, index: Value, size: Size, axis: int) -> None:
-        """Demand that every element of `index`, an int64 value, lie in ``[-size, size)``."""
+    def in_range(self, index: Value, size: Size, axis: int, *, from_end: bool = True) -> None:
+        """Demand that every element of `index`, an int64 value, lie in ``[-size, size)``.
+
+        Without `from_end`, none may be negative.
+        """
+        least = -size if from_end else 0
         if not index.ndim:
             at = index.as_size()
-            self.forbid(less(at, -size) + less(size - 1, at), Code.INDEX, (at, size), [axis])
+            self.forbid(less(at, least) + less(size - 1, at), Code.INDEX, (at, size), [axis])
             return
         count = algebra.product(index.shape)
         flat = reshape(index, [count])
         is_bad = elementwise(
             "or",
-            elementwise("less", flat, from_size(-size)),
+            elementwise("less", flat, from_size(least)),
             elementwise("less_equal", from_size(size), flat),
         )
         first = reshape(reduce("min", where(is_bad, iota(count), from_size(count)), [0]), ())

@@ -28,6 +28,10 @@ def headline(case: Case) -> str:
             return f"wrong number of axes for {operation}: {every} should have {wanted}"
         case Code.RANK, _, _:
             return f"wrong number of axes for {operation}: {every}"
+        case Code.INDEX, _, [index, *_] if operation != "indexing":
+            return (
+                f"{operation} {index} is out of range: it must be from 0 to {case.size(case.details[1] - 1)}"
+            )
         case Code.INDEX, [shape, *_], [index, *_]:
             return f"index {index} is out of range for axis {axis or 0} of an array of shape {shape}"
         case Code.RESHAPE, [shape, *_], _ if operation == "reshape":
@@ -76,6 +80,8 @@ def headline(case: Case) -> str:
             return f"too many indices for an array of shape {shape}"
         case Code.OVERFLOW, _, [number, low, high]:
             return f"the integer {number} does not fit {operation}, which takes {low} to {high}"
+        case Code.DRAW, _, _:
+            return f"cannot draw from {operation}"
         case Code.NOT_FINITE, [shape], [level]:
             return _not_finite(case, "an infinity" if level == "1" else "a NaN", shape)
     against = f": {numbers[0]} against {numbers[1]}" if len(numbers) == 2 else ""

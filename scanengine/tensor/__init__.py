@@ -83,7 +83,7 @@ from scanengine.tensor._extending import pad, repeat, roll, tile
 from scanengine.tensor._indexing import inc_subtensor, set_subtensor
 from scanengine.tensor._inputs import matrix, scalar, tensor, tensor3, tensor4, tensor5, vector
 from scanengine.tensor._matrices import diag, diagonal, eye, trace, tril, triu
-from scanengine.tensor._parts import diff, split, take, take_along_axis
+from scanengine.tensor._parts import diff, specify_indices, split, take, take_along_axis
 from scanengine.tensor._products import dot, matmul, outer, tensordot
 from scanengine.tensor._reductions import (
     all,
@@ -295,6 +295,7 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "specify_indices",
     "specify_shape",
     "split",
     "sqr",

@@ -73,6 +73,21 @@ def _as_indices(name: str, indices: TensorLike) -> TensorVariable:
     return result
 
 
+def specify_indices(
+    indices: TensorLike, x: TensorLike, axis: int = 0, *, name: str | None = None, hint: str = ""
+) -> TensorVariable:
+    """`indices`, checked to be positions on `axis` of `x`. Unlike in indexing, none may be negative.
+
+    An error calls one of them by `name`, such as ``"label"``, and ends with `hint`.
+    """
+    checked, whole = _as_indices("specify_indices", indices), as_tensor(x)._value
+    axis = to_axis(Checks("specify_indices", whole), axis, whole.ndim)
+    checks = Checks(str(name or "indexing"), whole)
+    checks.hint = str(hint)
+    checks.in_range(checked.astype("int64")._value, whole.shape[axis], axis, from_end=False)
+    return TensorVariable(checks.attach(checked._value))
+
+
 @hints_keywords
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> TensorVariable:
     """``x[:, ..., indices]`` at `axis`, or without one the elements of the flattened `x`."""

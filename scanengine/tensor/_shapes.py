@@ -35,9 +35,13 @@ def shape(x: TensorLike) -> SymbolicShape:
     return as_tensor(x).shape
 
 
-def specify_shape(x: TensorLike, shape: Any) -> TensorVariable:
-    """`x`, checked to have `shape`. A dim given as None is left as it is."""
-    checks, value = begin("specify_shape", x)
+def specify_shape(x: TensorLike, shape: Any, *, name: str | None = None, hint: str = "") -> TensorVariable:
+    """`x`, checked to have `shape`. A dim given as None is left as it is.
+
+    An error calls `x` by `name`, such as ``"the state of MyCell"``, and ends with `hint`.
+    """
+    checks, value = begin(str(name or "specify_shape"), x)
+    checks.hint = str(hint)
     entries = shape if is_sequence(shape) else [shape]
     if len(entries) != value.ndim:
         checks.refuse(Code.RANK, (len(entries),))

@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -163,6 +165,25 @@ def test_seeding_again_repeats_the_draws():
     )
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_stream_continues_the_same_draws(duplicate):
+    stream = se.RandomStream(0)
+    stream.uniform().eval()
+    drawn = [[each.uniform().eval(), each.normal().eval()] for each in (stream, duplicate(stream))]
+    assert drawn[0] == drawn[1]
+
+
+def test_spawned_streams_are_repeatable_and_unlike_all_others():
+    def family(seed):
+        parent = se.RandomStream(seed)
+        children = parent.spawn(2) + parent.spawn(1)
+        return [float(x.uniform(dtype="float64").eval()) for x in (parent, *children, *children[0].spawn(1))]
+
+    assert family(0) == family(0)
+    assert len({*family(0), *family(1)}) == 10
+    assert family(0)[0] == se.RandomStream(0).uniform(dtype="float64").eval()
+
+
 def test_no_default_updates_freezes_all_streams_or_those_listed():
     streams = [se.RandomStream(0), se.RandomStream(1)]
     draws = T.stack([se.scan(stream.uniform, n_steps=1, strict=True)[0][0] for stream in streams])
@@ -207,6 +228,8 @@ def test_gradients_reach_the_parameters_of_continuous_draws():
         (lambda s: s.binomial(-1), ValueError, "n must lie in"),
         (lambda s: s.binomial(0.5), TypeError, "must be an integer"),
         (lambda s: s.normal(0, -1), ValueError, "scale must lie in"),
+        (lambda s: s.uniform(0, 1e5, dtype="float16"), ValueError, "high must lie in"),
+        (lambda s: s.spawn(-1), ValueError, "cannot be negative"),
         (lambda s: s.uniform(dtype="int32"), TypeError, "gives floats"),
         (lambda s: s.uniform([0, 0, 0], size=2), se.ShapeError, "uniform"),
         (lambda s: s.uniform(size=-1), se.ShapeError, "uniform"),

@@ -149,8 +149,8 @@ def _gradients(
     if len(given) != len(parameters):
         raise ValueError(f"there are {len(parameters)} parameters, but {len(given)} grads")
     return [
-        T.specify_shape(gradient, parameter.shape).astype(np.promote_types(parameter.dtype, "float32"))
-        for parameter, gradient in zip(parameters, given, strict=True)
+        T.specify_shape(gradient, x.shape, name=f"grads[{at}]").astype(np.promote_types(x.dtype, "float32"))
+        for at, (x, gradient) in enumerate(zip(parameters, given, strict=True))
     ]
 
 

@@ -229,6 +229,7 @@ RECORDS: dict[str, Struct] = {
             "axes": Field("axes"),
             "loops": Field("loops"),
             "only if strict": Field("only_if_strict"),
+            "hint": Field("hint", default=""),
         },
     ),
     "origin": Struct(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from scanengine._config import Config
@@ -18,6 +18,12 @@ class Computation(NamedTuple):
     token: Value | None
     """Computed first, where there are guards."""
     outputs: tuple[Value, ...]
+    overwritten: int = 0
+    """How many of the last outputs are not returned, but stored in as many of the last inputs."""
+
+    @property
+    def roots(self) -> tuple[Value, ...]:
+        return self.outputs if self.token is None else (self.token, *self.outputs)
 
 
 class Outcome(NamedTuple):
@@ -57,7 +63,7 @@ class OutOfMemory(MemoryError):
 
 
 class Executable(Protocol):
-    def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
+    def run(self, arrays: list[Any], dims: Mapping[Atom, int]) -> Outcome:
         """Run on row-major arrays of the inputs' types. Raises `Fault` if a guard fires."""
 
     def explain(self, dims: Mapping[Atom, int]) -> str: ...

@@ -100,6 +100,17 @@ class Block:
         if not source.coincides_with(target):
             self.emit(kernels.copy(source, target, origin))
 
+    def overwrite(self, targets: Sequence[tuple[Value, View]]) -> None:
+        """Copy values to their targets, all at once: one may lie in another's target."""
+        written = {target.source for _, target in targets}
+        sources = []
+        for value, target in targets:
+            source = self.view(value)
+            is_at_risk = source.source in written and not source.coincides_with(target)
+            sources.append(self.dense_copy(value) if is_at_risk else source)
+        for source, (value, target) in zip(sources, targets, strict=True):
+            self.copy(source, target, value.node.origin)
+
     # Values.
 
     def is_local(self, value: Value) -> bool:
@@ -160,11 +171,12 @@ class Block:
         self.copy(self.view(value), view, value.node.origin)
         return view
 
-    def take_over(self, value: Value, reader: Node) -> View | None:
+    def take_over(self, value: Value, reader: Node, *, in_any_order: bool = False) -> View | None:
         """The memory of `value`, if `reader` may overwrite it because nothing else will read it."""
         view = self.view(value)
         placed = self.context.views
         sharers = [x for x in reader.operands if x in placed and placed[x].source == view.source]
         is_last = self._unread[view.source] == 1 and len(sharers) == 1
-        is_free = is_last and view.source in self._writable and view.is_dense and view.offset == 0
+        fits = view.is_dense or (in_any_order and view.is_transposed_buffer)
+        is_free = is_last and view.source in self._writable and fits and view.offset == 0
         return view if is_free else None

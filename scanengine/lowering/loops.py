@@ -81,7 +81,7 @@ class _LoopLowering:
         for value, target in deliveries:
             body.copy(body.view(value), target, value.node.origin)
         stopped = 0 if loop.stop is None else body.read(loop.stop)
-        _overwrite(body, {carry: home.at(0) for carry, home in homes.items() if home.period == 1})
+        body.overwrite([(carry.next, home.at(0)) for carry, home in homes.items() if home.period == 1])
         self._emit(body.statements, stopped)
 
         results = loop.results(self.node)
@@ -172,18 +172,6 @@ def _is_updated_in_place(carry: Carry) -> bool:
     while isinstance(value.op, SetSlice | Scatter | Assume):
         value = value.inputs[0]
     return value is carry.current
-
-
-def _overwrite(body: Block, targets: Mapping[Carry, View]) -> None:
-    """Give single-row carries their next values, all at once: one may be another's old value."""
-    written = {target.source for target in targets.values()}
-    sources = {}
-    for carry, target in targets.items():
-        source = body.view(carry.next)
-        is_at_risk = source.source in written and not source.coincides_with(target)
-        sources[carry] = body.dense_copy(carry.next) if is_at_risk else source
-    for carry, target in targets.items():
-        body.copy(sources[carry], target, carry.next.node.origin)
 
 
 def _without_fixed_reserves(

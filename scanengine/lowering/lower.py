@@ -32,15 +32,13 @@ def lower_computation(
     computation: Computation, settings: Config, target: Target, machine: Machine
 ) -> Program:
     """Optimise and lower."""
-    inputs, token, outputs = computation
-    roots = optimise(outputs if token is None else (token, *outputs), PIPELINES[settings.optimizer], target)
-    return _lower(inputs, roots, len(outputs), machine, fuse=settings.optimizer != "None")
+    roots = optimise(computation.roots, PIPELINES[settings.optimizer], target)
+    return _lower(computation, roots, machine, fuse=settings.optimizer != "None")
 
 
-def _lower(
-    inputs: Sequence[Value], roots: Sequence[Value], count: int, machine: Machine, *, fuse: bool
-) -> Program:
-    """The program that computes `roots`, and returns the last `count` of them."""
+def _lower(computation: Computation, roots: Sequence[Value], machine: Machine, *, fuse: bool) -> Program:
+    """The program for `computation`, whose roots have become `roots`."""
+    inputs, _, outputs, overwritten = computation
     nodes = ancestors(roots, bodies=True)
     # What a guard records is fetched only if it fires.
     sizes = [
@@ -50,8 +48,13 @@ def _lower(
     context.truths.update((node.inputs[0], 0) for node in nodes if isinstance(node.op, Cond))
     top = Block(context, block(roots, None), roots, {})
     buffers = [Buffer(x.dtype, x.shape, x.name or "input", x.node.origin, Role.INPUT) for x in inputs]
+    targets = buffers[len(buffers) - overwritten :]
+    for buffer in targets:
+        top.allow_updates(buffer)
     run_block(top, roots, None, {x: buffer.whole() for x, buffer in zip(inputs, buffers, strict=True)})
-    results = [_result(top, value) for value in roots[len(roots) - count :]]
+    end = len(roots) - overwritten
+    results = [_result(top, value) for value in roots[len(roots) - len(outputs) : end]]
+    top.overwrite([(x, buffer.whole()) for x, buffer in zip(roots[end:], targets, strict=True)])
     return Program(buffers, top.statements, results)
 
 
@@ -157,7 +160,7 @@ def _computed(here: Block, node: Node) -> View:
 def _update(here: Block, task: Task) -> dict[Value, View]:
     node = task.nodes[-1]
     base, [value] = node.inputs[0], node.outputs
-    target = here.take_over(base, node) or here.target(value)
+    target = here.take_over(base, node, in_any_order=True) or here.target(value)
     here.copy(here.view(base), target, node.origin)
     if isinstance(node.op, SetSlice):
         here.emit(kernels.fused(task, here.view, {value: target}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -101,6 +102,14 @@ class View:
         """Whether the elements are adjacent, in row-major order."""
         expected = row_major(self.shape)
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True))
+
+    @property
+    def is_transposed_buffer(self) -> bool:
+        """Whether the view is a whole buffer, with its axes in any order."""
+        if not isinstance(self.source, Buffer):
+            return False
+        axes = zip(self.source.shape, row_major(self.source.shape), strict=True)
+        return Counter(zip(self.shape, self.strides, strict=True)) == Counter(axes)
 
     @property
     def is_ascending(self) -> bool:

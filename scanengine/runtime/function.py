@@ -31,12 +31,13 @@ from scanengine.shapecheck.arguments import Declaration, match_dims
 from scanengine.shapecheck.faults import Failure
 from scanengine.shapecheck.phases import Phases
 from scanengine.tensor._convert import as_tensor
-from scanengine.tensor._shared import Storage, storage_of
+from scanengine.tensor._patched import Patched, settled
+from scanengine.tensor._shared import Storage, array_of, storage_of
 from scanengine.tensor._turns import Claim, in_turn
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 
 _MAX_SIGNATURES = 1024
-_array_of, _shape_of = operator.attrgetter("array"), operator.attrgetter("shape")
+_shape_of = operator.attrgetter("shape")
 
 
 @dataclass
@@ -170,7 +171,9 @@ class Function:
                     given, self._arguments[at], self._backend, allow_downcast=self._allow_downcast
                 )
         # This runs no bytecode, so another thread's updates are seen all together or not at all.
-        arrays += map(_array_of, self._storages)
+        arrays += map(array_of, self._storages)
+        if Patched in map(type, arrays):
+            arrays = list(map(settled, arrays))
         shapes = tuple(map(_shape_of, arrays))
         plan = self._plans.get(shapes) or self._plan(arrays, shapes)
         preflight = plan.variant.preflight

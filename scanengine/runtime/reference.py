@@ -31,9 +31,9 @@ class ReferenceBackend:
     name = "reference"
 
     def compile(self, computation: Computation, settings: Config) -> Interpreter:
-        inputs, token, outputs = computation
-        roots = optimise(outputs if token is None else (token, *outputs), REQUIRED, Target(None))
-        return Interpreter(inputs, roots, len(outputs), profile=settings.profile)
+        assert not computation.overwritten
+        roots = optimise(computation.roots, REQUIRED, Target(None))
+        return Interpreter(computation.inputs, roots, len(computation.outputs), profile=settings.profile)
 
     def resident(self, array: Any) -> Array:
         return on_host(array)

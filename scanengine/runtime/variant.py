@@ -6,6 +6,7 @@ from scanengine._config import Config
 from scanengine._locks import cached_property, new_lock
 from scanengine.lowering.backend import Backend, Executable
 from scanengine.runtime.devices import host_backend
+from scanengine.runtime.in_place.program import compile_with_updates
 from scanengine.runtime.preflight import Preflight, guarded
 from scanengine.runtime.specialise import Assumptions
 from scanengine.runtime.written import Written
@@ -43,7 +44,7 @@ class Variant:
             finite_sites(self._written.roots) if self._settings.check_finite else []
         )
         computation = guarded(self._written, sites, "runtime", self.assumptions.atoms)
-        return self._backend.compile(computation, self._settings)
+        return compile_with_updates(computation, self._written, self._backend, self._settings)
 
     @cached_property
     def _preflight(self) -> Preflight | None:

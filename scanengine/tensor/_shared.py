@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from scanengine._locks import new_lock
 from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import current_origin
 from scanengine.graph.printing import titled
@@ -17,8 +19,12 @@ from scanengine.shapecheck.arguments import Declaration, bind_dims, to_array
 from scanengine.tensor._convert import read_numbers
 from scanengine.tensor._inputs import DeclaredShape, declared
 from scanengine.tensor._narrowing import mark_defaulted
+from scanengine.tensor._patched import Patched, settled
 from scanengine.tensor._turns import Claim, in_turn
 from scanengine.tensor._variable import TensorVariable
+
+array_of = operator.attrgetter("array")
+_replacing = new_lock()
 
 
 class Resident(Protocol):
@@ -37,28 +43,52 @@ def on_host(array: Array | Resident) -> Array:
 class Storage:
     """Holds a shared variable's value, wherever it was last used.
 
-    The array is never written to: an update replaces it, so a failed call leaves it whole.
+    An update replaces `array`, so a failed call leaves it whole.
+    See Note [Updates in place] in ``_patched.py``.
     """
 
     def __init__(self, array: Array) -> None:
-        self.array: Array | Resident = array
+        self.array: Array | Resident | Patched = array
         self.default_update: Value | None = None
         """What each call replaces the value with, unless told otherwise. Random streams have one."""
 
     def on_host(self) -> Array:
-        return on_host(self.array)
+        return on_host(settled(self.array))
+
+    def lend(self) -> Array:
+        """The value on the host, for a user who may write to it. A spare would then be out of date."""
+        array = settled(self.array)
+        if isinstance(array, np.ndarray):
+            self._swap(array, array)
+        return on_host(array)
 
     def move(self, array: Any, to_device: Callable[[Any], Any]) -> Any:
         """`array`, which was read from here, on a device. It stays there unless it was replaced meanwhile."""
         moved = to_device(array)
-        if moved is not array and self.array is array:
-            self.array = moved
+        if moved is not array:
+            self._swap(array, moved)
         return moved
+
+    def take_spare(self) -> Patched | None:
+        if not isinstance(held := self.array, Patched):
+            return None
+        spare, held.spare = held.spare, None
+        return spare
+
+    def _swap(self, old: Any, new: Any) -> None:
+        with _replacing:
+            held = self.array
+            if held is old or (isinstance(held, Patched) and held.has_settled_as(old)):
+                self.array = new
 
     @staticmethod
     def replace_all(storages: Sequence[Storage], arrays: Sequence[Any]) -> None:
         # One call that runs no bytecode, so neither Ctrl-C nor another thread can come between two of them.
-        deque(map(setattr, storages, itertools.repeat("array"), arrays), maxlen=0)
+        # Freeing an array on a GPU would run some, so the old ones are kept until it is over.
+        old = list(map(array_of, storages))
+        with _replacing:
+            deque(map(setattr, storages, itertools.repeat("array"), arrays), maxlen=0)
+        del old
 
 
 def storage_of(value: Value) -> Storage | None:
@@ -86,8 +116,7 @@ class SharedVariable(TensorVariable):
 
     def get_value(self, borrow: bool = False) -> Array:
         """The value. With `borrow` it may be the variable's own memory, and not a copy."""
-        array = self._storage.on_host()
-        return array if borrow else array.copy()
+        return self._storage.lend() if borrow else self._storage.on_host().copy()
 
     def set_value(self, value: Any, borrow: bool = False) -> None:
         """Replace the value with one of the declared shape and a dtype that casts safely."""

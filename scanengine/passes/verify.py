@@ -10,9 +10,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from scanengine.graph.node import Node, Value, scalars_in
-from scanengine.graph.walk import ancestors
+from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.annotations import Annotation
-from scanengine.ops.control import Guard
+from scanengine.ops.control import Cond, Guard
 from scanengine.ops.leaves import Input, Parameter
 from scanengine.passes.typing_rules import SizesDisagree, rule_of, same_type
 
@@ -36,13 +36,14 @@ def verify(
     """
     nodes = ancestors(roots, bodies=True)
     # A guard that is sure to fire may stand before the very sizes that it complains of.
-    checks_sizes = not any(
+    may_fail = any(
         isinstance(node.op, Guard) and isinstance(node.sizes[0], int) and node.sizes[0] for node in nodes
     )
+    checked = set() if may_fail else {None, *_outside_branches(roots, nodes)}
 
     def refuse_any(problems: Iterable[str], node: Node | None = None) -> None:
         for problem in problems:
-            if checks_sizes or not isinstance(problem, SizesDisagree):
+            if node in checked or not isinstance(problem, SizesDisagree):
                 place = f"{node.op.label} at {node.origin.where()}: " if node else ""
                 raise InvalidGraph(f"internal error: the graph is invalid {stage}: {place}{problem}")
 
@@ -55,6 +56,16 @@ def verify(
             refuse_any(["it has escaped its loop"], node)
     if before is not None:
         refuse_any(_changes(before, roots))
+
+
+def _outside_branches(roots: Sequence[Value], nodes: Sequence[Node]) -> set[Node]:
+    """Sizes may clash in a branch that these very sizes keep from being taken."""
+    edges = {
+        node: [x.node for x in (node.inputs[:1] if isinstance(node.op, Cond) else node.operands)]
+        + [x.node for x in node.op.body()]
+        for node in nodes
+    }
+    return reachable((x.node for x in roots), edges)
 
 
 def _structure(node: Node, is_written: bool) -> Iterator[str]:

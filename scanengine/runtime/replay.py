@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scanengine._config import Config
-from scanengine.graph.node import Array, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Value, apply
 from scanengine.graph.rebuild import Rebuilder
-from scanengine.graph.sizes import Atom, Dim, Shape, leaves
+from scanengine.graph.sizes import Atom, Dim, leaves
 from scanengine.ops.exchange import exchanges_in
 from scanengine.ops.gather import take_row
 from scanengine.ops.leaves import from_size
+from scanengine.ops.movement import Assume
 from scanengine.ops.scan import Feed, Scan
 from scanengine.ops.slices import take_rows
 from scanengine.runtime.preflight import guarded
@@ -22,13 +23,10 @@ from scanengine.shapecheck.sites import Site
 
 
 @dataclass(frozen=True, eq=False)
-class _Keep(Op):
+class _Keep(Assume):
     """Keeps its input as the interpreter has it. A result would be a copy, with strides of its own."""
 
     kept: list[Array] = field(default_factory=list)
-
-    def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
-        return inputs[0].type
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         self.kept.append(inputs[0])
@@ -46,7 +44,9 @@ def replay(written: Written, site: Site, arrays: Sequence[Any], known: Mapping[A
     if exchanges_in(operands):  # which the other ranks are not there for
         return []
     keep = _Keep()
-    program = Written(written.arguments, written.shared, tuple(apply(keep, [x]) for x in operands), (), ())
+    program = Written(
+        written.arguments, written.shared, tuple(apply(keep, [x], x.shape) for x in operands), (), ()
+    )
     dims: dict[Atom, int] = {atom: size for atom, size in known.items() if isinstance(atom, Dim)}
     backend = ReferenceBackend()
     try:

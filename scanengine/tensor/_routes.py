@@ -151,7 +151,9 @@ class Route:
     """Whether the array is the history of a loop, and the part lies in its last row."""
 
     def read(self, x: Value) -> Value:
-        part = _read_last_row(self.selection, x) if self.in_last_step else self._selected(x)
+        takes_row_first = list(self.selection.indexed) == [0] and self._starts_at_a_fixed_row()
+        reroutes = self.in_last_step and not takes_row_first
+        part = _read_last_row(self.selection, x) if reroutes else self._selected(x)
         if asked := [bound for bounds in self.bounds for bound in bounds if bound is not None]:
             written = tuple((a is not None, b is not None, c is not None) for a, b, c in self.bounds)
             part = apply(Clamped(written), [part, self.selection.gathered(x)], asked)

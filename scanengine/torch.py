@@ -115,24 +115,24 @@ class _Compiled:
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         device = _device_of(tensors)
         if device not in self._on_device:
-            self._on_device[device] = se.jit(self._flat, device=device)
-        results = self._on_device[device](
-            *(_as_array(x) if isinstance(x, torch.Tensor) else x for x in leaves)
-        )
+            self._on_device[device] = se.jit(self._nested, device=device)
+        arrays = (_as_array(x) if isinstance(x, torch.Tensor) else x for x in leaves)
+        # At every call, since a module that changes may change the nest too.
+        results, self.of_results = nests.flatten(self._on_device[device](*arrays))
         return tuple(
             torch.from_numpy(y) if isinstance(y, np.ndarray) else torch.from_dlpack(y) for y in results
         )
 
-    def _flat(self, *leaves: T.TensorVariable) -> list[T.TensorVariable]:
-        results, self.of_results = nests.flatten(self._fn(*leaves))
-        return [T.as_tensor(y) for y in results]
+    def _nested(self, *leaves: T.TensorVariable) -> Any:
+        results, structure = nests.flatten(self._fn(*leaves))
+        return nests.unflatten(structure, map(T.as_tensor, results))
 
     def pullback(self, wanted: tuple[int, ...], seeded: tuple[int, ...]) -> _Compiled:
         """From the arguments and the `seeded` results' cotangents, to the `wanted` arguments' ones."""
 
         def pull_back(*leaves: T.TensorVariable) -> list[T.TensorVariable]:
             arguments, cotangents = leaves[: -len(seeded)], leaves[-len(seeded) :]
-            results = self._flat(*arguments)
+            results, _ = nests.flatten(self._nested(*arguments))
             _refuse_draws(results)
             known = {results[at].copy(): cotangent for at, cotangent in zip(seeded, cotangents, strict=True)}
             return se.grad(

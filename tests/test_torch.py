@@ -147,3 +147,13 @@ def test_pytorch_is_optional():
     )
     failure = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert failure.stderr.endswith("ImportError: scanengine.torch.wrap needs PyTorch: pip install torch\n")
+
+
+def test_a_wrapped_function_follows_the_mode_of_a_module(torch):
+    layer, x = se.nn.Tanh(), torch.ones(2)
+    f = wrap(lambda x: {"train": x} if layer.training else {"eval": 2 * x})
+    for mode in (True, False, True):
+        layer.train(mode)
+        assert {key: y.tolist() for key, y in f(x).items()} == (
+            {"train": [1, 1]} if mode else {"eval": [2, 2]}
+        )

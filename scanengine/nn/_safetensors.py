@@ -54,7 +54,7 @@ def read_tensors(file: BinaryIO, header: Header) -> Arrays:
         if (dtype := _DTYPES.get(entry["dtype"])) is None:
             raise ValueError(f"{name!r} has the dtype {entry['dtype']}, which cannot be read")
         tensors[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
-    return tensors
+    return {name: tensors[name] for name in header.names}  # deserialize gives them in a random order
 
 
 def _encoded_header(file: BinaryIO) -> bytes:

@@ -177,7 +177,7 @@ def test_the_table_goes_to_stdout_and_the_bar_to_stderr(capsys):
     history = fit(nn.Linear(3, 1), verbose=True)
     printed = capsys.readouterr()
     assert printed.out == f"{history}\n"
-    assert printed.err.count("compiling for reference") == 1
+    assert printed.err.count(f"compiling for {se.config.device}") == 1
     assert "epoch 2/2" in printed.err
     fit(nn.Linear(3, 1))
     assert capsys.readouterr() == ("", "")

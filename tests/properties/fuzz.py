@@ -25,7 +25,7 @@ from typing import NamedTuple
 from tests.properties import agreement, claims, script
 from tests.properties.features import GOALS, features_of
 from tests.properties.program import Program
-from tests.properties.shrinking import shrink
+from tests.properties.shrinking import failure_of, shrink
 from tests.properties.strategies import write_program
 
 LIMITS = {
@@ -70,11 +70,24 @@ def check(case: Case, cache_dir: str, shrink_seconds: float = 0) -> Counter | Fa
     try:
         return claim(case.program)
     except Exception as error:
-        program, error = shrink(claim, case.program, error, time.monotonic() + shrink_seconds)
+        deadline, program = time.monotonic() + shrink_seconds, case.program
+        if shrink_seconds:
+            program, error = _shrunk_on_the_reference(claim, program, error, deadline)
+        program, error = shrink(claim, program, error, deadline)
         frames = 0 if isinstance(error, AssertionError) and "is off by" in str(error) else -4
         return Failure("".join(traceback.format_exception(error, limit=frames, chain=False)), program)
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+def _shrunk_on_the_reference(claim, program, error, deadline):
+    """It compiles nothing, so a failure that it shares shrinks many times faster there."""
+    interpreted = functools.partial(claim, device="reference")
+    if type(failure_of(interpreted, program)) is type(error):
+        small, _ = shrink(interpreted, program, error, deadline)
+        if type(failure := failure_of(claim, small)) is type(error):
+            return small, failure
+    return program, error
 
 
 class Worker:

@@ -174,6 +174,8 @@ class Program:
     """The new value of each shared input that is updated outside the loops."""
     is_jitted: bool = False
     """Whether `jit` traces it, and so declares no size."""
+    seeds: tuple[int, ...] = (0, 1, 2)
+    """Of each call's data."""
 
     def __repr__(self) -> str:
         return f"<program of {len(self.inputs)} inputs and {len(self.loops())} loops>"

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from tests.properties.program import Call, Choice, Let, Loop, Program
 
-_HEADER = "import numpy as np\nimport scanengine as se\nimport scanengine.tensor as T\n"
+_DATA_IMPORTS = "from zlib import crc32\nimport numpy as np"
+_HEADER = f"{_DATA_IMPORTS}\nimport scanengine as se\nimport scanengine.tensor as T\n"
+_RNG = """
+def rng(seed, name):
+    return np.random.default_rng([seed, *name.encode()])
+"""
 _HELPERS = {
     "strided": '''
 def strided(x):
     """`x`, in another layout at each call."""
     layouts = [x, np.asfortranarray(x), np.flip(np.flip(x).copy()), np.repeat(x, 2, -1)[..., ::2]]
-    return layouts[rng.integers(4)]
+    return layouts[crc32(x.tobytes()) % 4]
 ''',
     "spoiled": '''
 def spoiled(x):
     """`x`, with a few elements that are not finite."""
-    x = np.array(x)
+    x, rng = np.array(x), np.random.default_rng(crc32(x.tobytes()))
     for _ in range(rng.integers(1, 3) if x.size else 0):
         x.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf, -np.inf])
     return x
@@ -54,7 +59,7 @@ def runnable(program: Program, device: str, **settings) -> str:
 
 def data(program: Program) -> list[dict]:
     """The inputs' values for each call."""
-    exec("\n".join(["import numpy as np", *_data(program)]), namespace := {})
+    exec("\n".join([_DATA_IMPORTS, *_data(program)]), namespace := {})
     return namespace["calls"]
 
 
@@ -74,13 +79,15 @@ def _function(name, parameters, lines) -> list[str]:
 
 
 def _data(program: Program) -> list[str]:
-    lines = [f"{x.name} = {x.data}" for x in program.inputs]
-    calls = [f"data({', '.join(f'{name}={n}' for name, n in sizes.items())})" for sizes in program.calls]
+    """Each input of each call has its own generator, so that shrinking the rest does not change it."""
+    lines = [f"{x.name} = " + x.data.replace("rng.", f"rng(seed, '{x.name}').") for x in program.inputs]
+    keywords = [{"seed": seed} | sizes for seed, sizes in zip(program.seeds, program.calls, strict=False)]
+    calls = [f"data({', '.join(f'{name}={n}' for name, n in each.items())})" for each in keywords]
     returned = f"return dict({', '.join(f'{x.name}={x.name}' for x in program.inputs)})"
     return [
-        "rng = np.random.default_rng(0)",
+        _RNG,
         *(text for name, text in _HELPERS.items() if any(f"{name}(" in line for line in lines)),
-        *_function("data", program.calls[0], [*lines, returned]),
+        *_function("data", keywords[0], [*lines, returned]),
         f"calls = {_listed(calls)}",
         "",
     ]

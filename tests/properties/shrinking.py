@@ -32,14 +32,15 @@ def shrink(claim, program: Program, error: Exception, deadline: float) -> tuple[
             if not untried:
                 break
             at, untried = 0, False
-        elif type(failure := _failure(claim, candidate := _pruned(candidates[at]))) is type(error):
+        elif type(failure := failure_of(claim, candidate := _pruned(candidates[at]))) is type(error):
             program, error, untried = candidate, failure, True
         else:
             at += 1
     return program, error
 
 
-def _failure(claim, program):
+def failure_of(claim, program):
+    """What `claim` raises, if anything, for a program that is valid."""
     try:
         for sizes, values in zip(program.calls, script.data(program), strict=True):
             Run(program, sizes, values)
@@ -53,9 +54,17 @@ def _failure(claim, program):
 
 
 def _simpler(p: Program):
+    """Fewer calls and smaller sizes come first, as they make every later attempt quicker."""
+    for at in range(len(p.calls)) if len(p.calls) > 1 else ():
+        yield replace(p, calls=_without(p.calls, at), seeds=_without(p.seeds, at))
+    undeclared = tuple(replace(x, declared=(None,) * len(x.declared)) for x in p.inputs)
+    for name in p.calls[0]:
+        if any(sizes[name] > 2 for sizes in p.calls):
+            calls = tuple(sizes | {name: min(sizes[name], 2)} for sizes in p.calls)
+            yield replace(p, inputs=undeclared, calls=calls)
     if p.order:
         yield replace(p, order=p.order - 1, outputs=p.outputs or tuple(sorted(_names(*p.cost))))
-    for field, keeps in (("calls", 1), ("cost", int(p.order > 0)), ("outputs", int(not p.order))):
+    for field, keeps in (("cost", int(p.order > 0)), ("outputs", int(not p.order))):
         items = getattr(p, field)
         yield from (
             replace(p, **{field: _without(items, at)}) for at in range(len(items)) if len(items) > keeps
@@ -72,11 +81,6 @@ def _simpler(p: Program):
         plain = replace(x, kind=kind, data=re.sub(r"^(strided|spoiled)\((.*)\)$", r"\2", x.data))
         if plain != x:
             yield replace(p, inputs=(*p.inputs[:at], plain, *p.inputs[at + 1 :]))
-    undeclared = tuple(replace(x, declared=(None,) * len(x.declared)) for x in p.inputs)
-    for name in p.calls[0]:
-        if any(sizes[name] > 2 for sizes in p.calls):
-            calls = tuple(sizes | {name: min(sizes[name], 2)} for sizes in p.calls)
-            yield replace(p, inputs=undeclared, calls=calls)
 
 
 def _simpler_bodies(body, types):

@@ -56,7 +56,7 @@ def test_a_failure_is_printed_with_its_seed_and_a_script_that_runs(capsys):
     options.shrink = 1
     tally = fuzz.run(options, check_with_a_wrong_sine)
     assert tally.summary().endswith("failures: 1 (seeds 5)")
-    message, start, rest = capsys.readouterr().out.partition("import numpy")
+    message, start, rest = capsys.readouterr().out.partition("from zlib")
     assert message.startswith("===== seed 5 fails\nAssertionError: result")
     exec(start + rest, {})
     assert "array(" in capsys.readouterr().out

@@ -14,11 +14,12 @@ import scanengine.tensor as T
 from tests.properties import fuzz, script
 from tests.properties.features import GOALS, features_of
 
+ROOT = Path(__file__).parents[2]
 ON_THE_REFERENCE = ["--device", "reference", "--jobs", "1"]
 
 
 def test_the_command_counts_programs_and_features():
-    command = [Path(__file__).parents[2] / "tools" / "fuzz", *ON_THE_REFERENCE, "--count", "3", "--seed", "7"]
+    command = [ROOT / "tools" / "fuzz", *ON_THE_REFERENCE, "--count", "3", "--seed", "7"]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     done = subprocess.run(
         [*command, "--having", "own view"], capture_output=True, text=True, env=os.environ | {"PATH": path}
@@ -34,7 +35,7 @@ def test_a_seed_gives_the_same_program_in_every_process():
     printed = subprocess.check_output(
         [sys.executable, "-c", code],
         text=True,
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": "1"},
     )
     assert printed == "".join(f"{script.source(fuzz.case_of(n, 'cpu').program)}\n" for n in range(20))
@@ -58,8 +59,8 @@ def test_a_failure_is_printed_with_its_seed_and_a_script_that_runs(capsys):
     assert tally.summary().endswith("failures: 1 (seeds 5)")
     message, start, rest = capsys.readouterr().out.partition("from zlib")
     assert message.startswith("===== seed 5 fails\nAssertionError: result")
-    exec(start + rest, {})
-    assert "array(" in capsys.readouterr().out
+    # In a process of its own, because it changes the settings.
+    assert "array(" in subprocess.check_output([sys.executable, "-c", start + rest], text=True, cwd=ROOT)
 
 
 def check_that_dies_at_seed_1(case, *_):

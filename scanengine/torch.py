@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -95,6 +95,12 @@ def _kind_of(leaf: Any) -> object:
     return (leaf.dtype, leaf.ndim) if hasattr(leaf, "ndim") else type(leaf)
 
 
+class _Alone(NamedTuple):
+    """A result that is in no nest."""
+
+    result: Any
+
+
 class _Compiled:
     """A function of flat arguments of fixed kinds, with its pullbacks."""
 
@@ -117,15 +123,17 @@ class _Compiled:
         if device not in self._on_device:
             self._on_device[device] = se.jit(self._nested, device=device)
         arrays = (_as_array(x) if isinstance(x, torch.Tensor) else x for x in leaves)
+        nest = self._on_device[device](*arrays)
         # At every call, since a module that changes may change the nest too.
-        results, self.of_results = nests.flatten(self._on_device[device](*arrays))
+        results, self.of_results = nests.flatten(nest.result if isinstance(nest, _Alone) else nest)
         return tuple(
             torch.from_numpy(y) if isinstance(y, np.ndarray) else torch.from_dlpack(y) for y in results
         )
 
     def _nested(self, *leaves: T.TensorVariable) -> Any:
         results, structure = nests.flatten(self._fn(*leaves))
-        return nests.unflatten(structure, map(T.as_tensor, results))
+        nest = nests.unflatten(structure, map(T.as_tensor, results))
+        return _Alone(nest) if structure is None else nest
 
     def pullback(self, wanted: tuple[int, ...], seeded: tuple[int, ...]) -> _Compiled:
         """From the arguments and the `seeded` results' cotangents, to the `wanted` arguments' ones."""

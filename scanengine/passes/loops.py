@@ -11,7 +11,6 @@ from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.movement import Broadcast, assume, broadcast, repeated_axes, reshape
 from scanengine.ops.scan import Feed, Scan, feed_of
 from scanengine.passes.over_time import OverTime
-from scanengine.passes.ranges import row_of_range
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 from scanengine.passes.stacking import run_stacking
 
@@ -31,8 +30,7 @@ def _simplify(loop: Scan) -> Sequence[Value]:
     values = {carry.current: carry.initial for carry in loop.carries if carry.next is carry.current}
     for feed in loop.feeds:
         sinks = not at_most(product(feed.row.shape), _SHORT_ROW) and len(_arrays_under(feed.source, 0)) <= 2
-        depth = 0 if sinks else _MAX_SUNK_DEPTH
-        row = row_of_range(feed.source, loop) or _row_of(feed.source, loop, feeds, depth)
+        row = _row_of(feed.source, loop, feeds, 0 if sinks else _MAX_SUNK_DEPTH)
         values[feed.row] = assume(row, feed.row.shape)
     loop = replace(loop, feeds=tuple(feeds.values())).substituted(values) if values else loop
 

@@ -12,6 +12,7 @@ from scanengine.passes.loops import simplify_loops
 from scanengine.passes.padding import pad_by_concatenation
 from scanengine.passes.products import expand_products, orient_products
 from scanengine.passes.prune import prune
+from scanengine.passes.ranges import compute_ranges
 from scanengine.passes.rewrite import RewriteError, Roots, Target
 from scanengine.passes.simplify import simplify
 from scanengine.passes.sums import sum_after_loops
@@ -23,7 +24,7 @@ REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune)
 """What the interface promises of memory. Every device runs these, the reference too."""
 
 
-_PLAIN: Sequence[Pass] = (*REQUIRED, expand_products)
+_PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_products)
 
 PIPELINES: dict[str, Sequence[Pass]] = {
     "None": _PLAIN,
@@ -32,6 +33,8 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         prune,
         simplify,
         read_last_rows,
+        prune,
+        compute_ranges,
         simplify_loops,
         prune,
         orient_products,

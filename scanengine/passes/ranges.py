@@ -1,4 +1,4 @@
-"""Computing a range, and elementwise work on one, a row at a time.
+"""Computing a sequence that is made from ranges a row at a time, in the step.
 
 ``arange(1, cap)`` is arithmetic on an iota. As an array it costs `cap` elements, however few steps
 the loop that reads it runs.
@@ -7,53 +7,60 @@ the loop that reads it runs.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 
-from scanengine.graph.node import Value, apply
-from scanengine.graph.sizes import Size, select
-from scanengine.graph.walk import ancestors
-from scanengine.ops.elementwise import Elementwise
-from scanengine.ops.leaves import Iota, from_size
-from scanengine.ops.movement import Assume, Broadcast, Reshape, assume, broadcast, repeated_axes, reshape
-from scanengine.ops.scan import Scan
-from scanengine.ops.slices import Slice, take_slice, window_of
+from scanengine.graph.node import Value
+from scanengine.graph.rebuild import Rebuilder
+from scanengine.ops.elementwise import add, multiply
+from scanengine.ops.leaves import Iota, from_size, iota
+from scanengine.ops.movement import Broadcast, reshape
+from scanengine.ops.scan import Scan, feed_of
+from scanengine.ops.slices import Span
+from scanengine.passes.narrowing import Part, narrowed, parts_beneath
+from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 
-_MAX_NODES = 64
+_MAX_PARTS = 64
+_FIRST_ROW = Span(0, 1)
+"""Its `step` leads to the later ones."""
 
 
-def row_of_range(source: Value, loop: Scan) -> Value | None:
-    """``source[step]``, if `source` is made from a range of which `loop` may read only a part."""
-    nodes = ancestors([source], lambda x: x.shape[:1] not in ((), (1,)))
-    if not 0 < len(nodes) <= _MAX_NODES or not all(_is_rowwise(node.outputs[0]) for node in nodes):
+def compute_ranges(roots: Roots, target: Target) -> Roots:
+    """A bounded look beneath each sequence, and one more visit to the bodies that read a range."""
+    return rewrite_loops(roots, _compute_in_step)
+
+
+def _compute_in_step(loop: Scan) -> Sequence[Value] | None:
+    if not (ranges := [feed for feed in loop.feeds if _is_better_computed(feed.source, loop)]):
         return None
-    if loop.stop is None and all(node.outputs[0].shape[0] == loop.length for node in nodes):
-        return None
+    # Not `loop.step`: arithmetic on that is taken never to wrap round, and on a row it may.
+    count = feed_of(loop.scope, iota(loop.length))
 
     @functools.cache
-    def row(x: Value, position: Size) -> Value:
-        shape = x.shape[1:]
-        if x.shape[0] == 1:
-            return reshape(x, shape)
-        match x.op:
-            case Iota():
-                return from_size(position)
-            case Slice():
-                span, *others = window_of(x.node)
-                return take_slice(row(x.inputs[0], span.start + position * span.step), tuple(others))
-            case Broadcast():
-                is_repeated, *others_repeated = repeated_axes(x)
-                return broadcast(row(x.inputs[0], select(is_repeated, 0, position)), shape, others_repeated)
-            case Assume():
-                return assume(row(x.inputs[0], position), shape)
-            case Reshape():
-                return reshape(row(x.inputs[0], position), shape)
-        return apply(x.op, [row(each, position) for each in x.inputs])
+    def row(part: Part) -> Value:
+        x, axis, span = part
+        if isinstance(x.op, Iota):
+            return reshape(add(multiply(count.row, from_size(span.step)), from_size(span.start)), [1])
+        return x if x.shape[axis] == 1 else narrowed(part, Rebuilder(), row)
 
-    return row(source, loop.step.as_size())
+    rows = {feed.row: reshape(row((feed.source, 0, _FIRST_ROW)), feed.row.shape) for feed in ranges}
+    feeds = (*(feed for feed in loop.feeds if feed not in ranges), count)
+    return replace(loop, feeds=feeds).substituted(rows).run().flat()
 
 
-def _is_rowwise(x: Value) -> bool:
-    """Whether each row of `x` is made from one row of each input."""
-    if isinstance(x.op, Reshape):
-        before, after = ([*y.shape[:1], *(n for n in y.shape[1:] if n != 1)] for y in (x.inputs[0], x))
-        return before == after
-    return isinstance(x.op, Iota | Elementwise | Slice | Broadcast | Assume)
+def _is_better_computed(source: Value, loop: Scan) -> bool:
+    """Whether `source` is made from ranges, and storing it could take more memory than the loop's results."""
+    parts: set[Part] = set()
+    pending = [(source, 0, _FIRST_ROW)]
+    while pending:
+        x, axis, _ = part = pending.pop()
+        if part not in parts and x.shape[axis] != 1:
+            beneath = parts_beneath(*part)
+            if len(parts) == _MAX_PARTS or not (beneath or isinstance(x.op, Iota | Broadcast)):
+                return False
+            parts.add(part)
+            pending += beneath.values()
+    if not parts or isinstance(source.op, Iota):
+        return False
+    reads_a_part = loop.stop is not None or any(x.shape[axis] != loop.length for x, axis, _ in parts)
+    return reads_a_part or (not loop.stacks and source.ndim == 1)

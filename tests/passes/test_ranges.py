@@ -24,6 +24,9 @@ RANGES = {
     "elementwise": lambda m, cap: m.sqrt(1 / (m.arange(cap) + 1) + cap),
     "sliced": lambda m, cap: (2 * m.arange(1, cap)[::-2])[5:],
     "two ranges": lambda m, cap: m.arange(cap) * m.arange(cap)[::-1] + m.ones(cap, "int64"),
+    "stacked": lambda m, cap: m.stack([m.arange(cap), m.arange(1, cap + 1)], 1),
+    "transposed": lambda m, cap: (m.arange(cap)[None] * np.float64([[1], [2]])).T.cumsum(1).sum(1),
+    "looked up": lambda m, cap: m.asarray(np.float64([[1, 2], [3, 5]]))[m.arange(cap) % 2],
     "rows": lambda m, cap: m.sin(m.arange(1, cap)[:, None] * np.float64([1, 2, 3]))[::2, :0:-1],
 }
 
@@ -51,3 +54,25 @@ def test_taps_and_going_backwards_read_the_right_elements_of_a_range(device):
         return se.scan(lambda a, b: (100 * a + b, se.until(a < 8)), [taps], go_backwards=True)[0]
 
     assert se.jit(pairs)(16).tolist() == [1115, 913, 711]
+
+
+@pytest.mark.parametrize("optimizer", ["None", "fast_compile", "fast_run"])
+def test_a_fold_over_a_range_stores_nothing_under_any_optimizer(optimizer):
+    def total(n):
+        return se.reduce(lambda k, h: h + k, [T.arange(1, n + 1)], [0])[0]
+
+    with se.config.change(optimizer=optimizer):
+        f = se.jit(total)
+        assert f(100_000) == 5_000_050_000
+    assert f.stats.peak_bytes < 10_000
+
+
+def test_arithmetic_on_a_narrow_range_wraps_round_in_a_size_too(compiled_device):
+    def starts(cap, x):
+        def step(k):
+            return x[k * 20_000 % 7 :][0], se.until(k > 120_000)
+
+        return se.scan(step, [T.arange(0, cap, 10_000, dtype="int32")])[0]
+
+    want = np.arange(0, 130_001, 10_000, dtype="int32") * 20_000 % 7
+    np.testing.assert_array_equal(se.jit(starts)(CAP, np.arange(10)), want)

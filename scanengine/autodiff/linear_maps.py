@@ -7,12 +7,10 @@ from typing import Any
 
 from scanengine.autodiff.gradients import Request, grad, like, variables_in, zero_derivative
 from scanengine.autodiff.residuals import with_residuals
-from scanengine.autodiff.reverse import only_in, pull_back
-from scanengine.graph.node import Scope, Value, scalars_in
-from scanengine.graph.rebuild import Rebuilder
+from scanengine.autodiff.reverse import pull_back
+from scanengine.graph.node import Scope, Value
 from scanengine.graph.sizes import product
 from scanengine.ops.annotations import alias, mention
-from scanengine.ops.control import Path, common_path, conditions, operand_paths
 from scanengine.ops.elementwise import cast, elementwise
 from scanengine.ops.leaves import iota, step_parameter
 from scanengine.ops.movement import assume, reshape, zeros_like
@@ -46,21 +44,9 @@ def jacobian(
     one_hot = reshape(cast(elementwise("equal", iota(count), step), value.dtype), value.shape)
     rows = request.pulled_back([(value, one_hot)])
     loop = Scan(step, count, stacks=tuple(map(Stack, rows)), name="jacobian")
-    stacked = with_residuals(_keeping_branches_lazy(loop)).run().stacked
+    stacked = with_residuals(loop).run().stacked
     whole = (reshape(each, value.shape + row.shape) for each, row in zip(stacked, rows, strict=False))
     return request.answer(list(whole), [value])
-
-
-def _keeping_branches_lazy(loop: Scan) -> Scan:
-    """A loop needs all its invariants, so those of a branch that is not taken enter as zeros."""
-    paths = conditions(loop.nodes, loop.step_results())
-    read: dict[Value, Path] = dict.fromkeys(loop.step_results(), ())
-    for node in loop.nodes:
-        for x, path in operand_paths(node, paths[node]):
-            read[x] = common_path(read.get(x, path), path)
-    in_sizes = {x for node in loop.nodes for x in scalars_in(node.sizes)}
-    lazy = {x: only_in(x, read[x]) for x in loop.invariants if read.get(x) and x not in in_sizes}
-    return loop.rebuilt(Rebuilder(values=lazy, enter=loop.encloses)) if lazy else loop
 
 
 def hessian(

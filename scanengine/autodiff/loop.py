@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from scanengine.autodiff.residuals import with_residuals
+from scanengine.autodiff.cotangents import Cotangent, Update
+from scanengine.autodiff.residuals import residual_in, with_residuals
 from scanengine.graph.node import Node, Scope, Value
-from scanengine.graph.sizes import Size, less, minimum
+from scanengine.graph.sizes import Size, at_most, less, minimum
 from scanengine.ops.annotations import alias
+from scanengine.ops.control import cond
 from scanengine.ops.elementwise import add, cast, multiply, where, working_dtype
 from scanengine.ops.gather import Scatter
-from scanengine.ops.leaves import BOOL, from_size, parameter, step_parameter
+from scanengine.ops.leaves import BOOL, constant, from_size, parameter, step_parameter
 from scanengine.ops.movement import assume, full, is_filled_with, reshape, zeros_like
+from scanengine.ops.predicates import Branch, Flags, Path, has_steps, simplest
 from scanengine.ops.reduce import reduce
 from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
 from scanengine.ops.segments import body_rebuilder, in_segments
 from scanengine.ops.slices import Span, along, set_slice, take_rows
 
 Pairs = list[tuple[Value, Value]]
-PullBack = Callable[..., list[Value | None]]
+Cotangents = Mapping[Value, Cotangent]
+PullBack = Callable[..., Cotangents]
 
 
 @dataclass(frozen=True)
@@ -35,24 +39,36 @@ class _Problem:
     active: set[Value]
     first: Size
     count: Size
+    path: Path
+    """Where the backward loop runs."""
 
     def rows(self, sequence: Value) -> Value:
         return take_rows(sequence, self.first, self.count)
 
+    def along(self, paths: Iterable[Path]) -> list[Path]:
+        return [tuple(dict.fromkeys((*self.path, *path))) for path in paths]
+
 
 def loop_vjp(
-    node: Node, cotangents: Sequence[Value | None], active: set[Value], pull_back: PullBack
-) -> Pairs:
-    """Terms for the cotangents of the loop's inputs, as pairs of an input and a term."""
+    node: Node,
+    given: Mapping[Value, Value],
+    path: Path,
+    active: set[Value],
+    into: Cotangents,
+    pull_back: PullBack,
+) -> None:
+    """Add `into` the cotangents of a loop's inputs what those `given` for its results give on `path`."""
     loop = node.op
     assert isinstance(loop, Scan)
-    results, given = loop.results(node), dict(zip(node.outputs, cotangents, strict=True))
-    of_finals = {c: g for c, final in zip(loop.carries, results.finals, strict=True) if (g := given[final])}
+    results = loop.results(node)
+    of_finals = {
+        c: g for c, final in zip(loop.carries, results.finals, strict=True) if (g := given.get(final))
+    }
     of_stacks, saved = [], {}
     for stack, stacked in zip(loop.stacks, results.stacked, strict=True):
         if stack.is_residual:
-            saved[stack.value] = stacked
-        if cotangent := given[stacked]:
+            saved[residual_in(stack)] = stacked
+        if cotangent := given.get(stacked):
             carry = next((c for c in loop.carries if c.next is stack.value and not loop.reverse), None)
             if carry is not None and (last := _only_last_row(cotangent)):
                 of_finals[carry] = add(of_finals[carry], last) if carry in of_finals else last
@@ -60,12 +76,15 @@ def loop_vjp(
                 of_stacks.append((stack.value, cotangent))
     steps = loop.steps_run(node)
     count = steps if loop.truncate is None else minimum(steps, loop.truncate)
-    problem = _Problem(loop, saved, of_finals, of_stacks, active, 0 if loop.reverse else steps - count, count)
+    first = 0 if loop.reverse else steps - count
+    problem = _Problem(loop, saved, of_finals, of_stacks, active, first, count, path)
     if loop.checkpoint is not None and loop.checkpoint > 1 and loop.truncate is None:
-        return _through_segments(problem, loop.checkpoint, pull_back)
-    terms = _through_steps(problem, pull_back)
+        _through_segments(problem, loop.checkpoint, into, pull_back)
+        return
     is_cut = cast(from_size(less(count, steps)), BOOL)
-    return [*((x, term if count == steps else where(is_cut, 0, term)) for x, term in terms[0]), *terms[1]]
+    for initial, term in _through_steps(problem, into, pull_back):
+        if initial in active:
+            into[initial].add(term if count == steps else where(is_cut, 0, term), path)
 
 
 def _only_last_row(cotangent: Value) -> Value | None:
@@ -76,21 +95,22 @@ def _only_last_row(cotangent: Value) -> Value | None:
     return None
 
 
-def _through_steps(problem: _Problem, pull_back: PullBack) -> tuple[Pairs, Pairs]:
-    """The terms for the initial states, and those for the sequences and invariants."""
+def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> Pairs:
+    """Add the terms for the sequences and invariants, and return those for the initial states."""
     loop, active = problem.loop, problem.active
     step = step_parameter(scope := Scope())
     carries = [carry for carry in loop.carries if carry.current in active or carry in problem.of_finals]
     feeds = [feed for feed in loop.feeds if feed.row in active]
-    invariants = [x for x in loop.invariants if x in active]
+    totals = {x: parameter(scope, working_dtype(x.dtype), x.shape) for x in loop.invariants if x in active}
 
     incoming = [parameter(scope, *carry.current.type) for carry in carries]
     cotangent_feeds = [feed_of(scope, problem.rows(cotangent)) for _, cotangent in problem.of_stacks]
     seeds = [(carry.next, cotangent) for carry, cotangent in zip(carries, incoming, strict=True)]
     seeds += [(value, feed.row) for (value, _), feed in zip(problem.of_stacks, cotangent_feeds, strict=True)]
-    targets = [*(carry.current for carry in carries), *(feed.row for feed in feeds), *invariants]
-    found = zip(targets, pull_back(seeds, targets, loop.scope), strict=True)
-    terms = {target: term for target, term in found if term is not None}
+    varying = [*(carry.current for carry in carries), *(feed.row for feed in feeds)]
+    found = pull_back(seeds, [*varying, *totals], loop.scope, starts=totals)
+    terms = {x: found[x].value() for x in varying if found[x].live}
+    totals = {x: total for x, total in totals.items() if found[x].live}
 
     # The terms still read the forward body. Feed them its sequences and residuals instead.
     sources = {**problem.saved, **{feed.row: feed.source for feed in loop.feeds}}
@@ -98,6 +118,22 @@ def _through_steps(problem: _Problem, pull_back: PullBack) -> tuple[Pairs, Pairs
     replaced = {value: assume(feed.row, value.shape) for value, feed in forward_feeds.items()}
     copy = body_rebuilder(loop, {**replaced, loop.step: from_size(step.as_size() + problem.first)})
     terms = dict(zip(terms, copy.run(terms.values()), strict=True))
+    threaded = {x for x in totals if not (found[x].is_always_dense or into[x].is_empty)}
+    sums = [
+        Carry(
+            total,
+            cast(into[x].total(), total.dtype) if x in threaded else zeros_like(total),
+            assume(copy.run([found[x].total()])[0], total.shape),
+        )
+        for x, total in totals.items()
+    ]
+    live = {x: simplest(found[x].live) for x in totals}
+    flags = Flags()
+    ever = {
+        paths: _ever(scope, *copy.run([flags.of_any(paths)]))
+        for paths in dict.fromkeys(live.values())
+        if any(loop.owns(x) for path in paths for branch in path for x in branch.operands)
+    }
 
     states = [
         Carry(
@@ -107,12 +143,11 @@ def _through_steps(problem: _Problem, pull_back: PullBack) -> tuple[Pairs, Pairs
         )
         for c, now in zip(carries, incoming, strict=True)
     ]
-    invariants = [x for x in invariants if x in terms]
     feeds = [feed for feed in feeds if feed.row in terms]
     backward = Scan(
         step,
         problem.count,
-        (*states, *(_running_total(scope, assume(terms[x], x.shape)) for x in invariants)),
+        (*states, *sums, *ever.values()),
         (*cotangent_feeds, *forward_feeds.values()),
         tuple(Stack(assume(terms[feed.row], feed.row.shape)) for feed in feeds),
         reverse=not loop.reverse,
@@ -120,11 +155,29 @@ def _through_steps(problem: _Problem, pull_back: PullBack) -> tuple[Pairs, Pairs
         may_stack=loop.may_stack,
     )
     finals, stacked, _ = with_residuals(backward).run()
-    others = [(x, cast(total, x.dtype)) for x, total in zip(invariants, finals[len(states) :], strict=True)]
-    others += [
-        (f.source, _padded(rows, f.source, problem.first)) for f, rows in zip(feeds, stacked, strict=False)
-    ]
-    return [(carry.initial, final) for carry, final in zip(carries, finals, strict=False)], others
+    final_of = dict(zip(backward.carries, finals, strict=True))
+    for x, carry in zip(totals, sums, strict=True):
+        if live[x] in ever:
+            paths = problem.along([(Branch(final_of[ever[live[x]]], True),)])
+        else:
+            paths = problem.along((*_if_any(problem.count), *path) for path in live[x])
+        if x in threaded:
+            into[x].restart(final_of[carry], problem.path, paths)
+        else:
+            into[x].add(cast(final_of[carry], x.dtype), problem.path, paths)
+    for feed, rows in zip(feeds, stacked, strict=False):
+        into[feed.source].add(_padded(rows, feed.source, problem.first), problem.path)
+    return [(carry.initial, final) for carry, final in zip(carries, finals, strict=False)]
+
+
+def _if_any(steps: Size) -> Path:
+    return () if at_most(1, steps) else (has_steps(steps),)
+
+
+def _ever(scope: Scope, flag: Value) -> Carry:
+    """Whether `flag` has held at any step."""
+    so_far = parameter(scope, BOOL, ())
+    return Carry(so_far, constant(False), cond(flag, constant(True), so_far))
 
 
 def _running_total(scope: Scope, term: Value) -> Carry:
@@ -133,13 +186,14 @@ def _running_total(scope: Scope, term: Value) -> Carry:
     return Carry(total, zeros_like(total), add(total, cast(term, dtype)))
 
 
-def _padded(rows: Value, like: Value, first: Size) -> Value:
+def _padded(rows: Value, like: Value, first: Size) -> Value | Update:
     if rows.shape[0] == like.shape[0]:
         return rows
-    return set_slice(zeros_like(like), along(like.shape, 0, Span(first, rows.shape[0])), rows, adds=True)
+    window = along(like.shape, 0, Span(first, rows.shape[0]))
+    return lambda total: set_slice(total, window, cast(rows, total.dtype), adds=True)
 
 
-def _through_segments(problem: _Problem, steps: int, pull_back: PullBack) -> Pairs:
+def _through_segments(problem: _Problem, steps: int, into: Cotangents, pull_back: PullBack) -> None:
     """Checkpointing: differentiate an equal loop of segments, whose gradient recomputes each one.
 
     That loop stacks nothing. It carries the inner product of the stacked values with their
@@ -172,7 +226,12 @@ def _through_segments(problem: _Problem, steps: int, pull_back: PullBack) -> Pai
     ]
     seeds += [(total, full((), 1, total.dtype)) for total in finals[len(loop.carries) :]]
     targets = list(own.values())
-    found = pull_back(
-        seeds, targets, constants={*targets, *(cotangent for _, cotangent in problem.of_stacks)}
-    )
-    return [(x, term) for x, term in zip(own, found, strict=True) if term is not None]
+    starts = {x: into[x].total() for x in own if into[x].start is not None}
+    constants = {*targets, *(cotangent for _, cotangent in problem.of_stacks)}
+    found = pull_back(seeds, targets, constants=constants, starts={own[x]: starts[x] for x in starts})
+    for x, target in own.items():
+        live = problem.along(found[target].live)
+        if live and x in starts:
+            into[x].restart(found[target].total(), problem.path, live)
+        elif live:
+            into[x].add(found[target].value(), problem.path, live)

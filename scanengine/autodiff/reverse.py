@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from scanengine.autodiff.cotangents import Cotangent, Update, where_live
 from scanengine.autodiff.loop import loop_vjp
 from scanengine.graph.node import Node, Scope, Value
 from scanengine.graph.origin import inherit
 from scanengine.graph.walk import block, reachable, reversed_edges
-from scanengine.ops.control import Cond, Path, cond, conditions, operand_paths
+from scanengine.ops.annotations import Annotation
+from scanengine.ops.control import Cond
 from scanengine.ops.dataflow import Sources, influences
-from scanengine.ops.elementwise import add
+from scanengine.ops.elementwise import Elementwise, cast
+from scanengine.ops.gather import Gather
 from scanengine.ops.leaves import Parameter
-from scanengine.ops.movement import assume, zeros_like
+from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, assume, reshape
+from scanengine.ops.predicates import Branch, Flags
+from scanengine.ops.reduce import Reduce, RunningSum
 from scanengine.ops.scan import Scan
+from scanengine.ops.slices import Concat, SetSlice, Slice
 
 
 def connected(results: Iterable[Value], constants: Collection[Value] = ()) -> set[Value]:
@@ -36,6 +42,18 @@ def pull_back(
 
     With a `scope`, only that loop's body is crossed. Nothing flows on from `constants`.
     """
+    found = cotangents_of(seeds, targets, scope, constants)
+    return [None if found[x].is_empty else found[x].value() for x in targets]
+
+
+def cotangents_of(
+    seeds: Sequence[tuple[Value, Value]],
+    targets: Sequence[Value],
+    scope: Scope | None = None,
+    constants: Collection[Value] = (),
+    starts: Mapping[Value, Value] | None = None,
+) -> Mapping[Value, Cotangent]:
+    """`pull_back`, with the terms still apart. Those of a target in `starts` add to a running total."""
     roots = [value for value, _ in seeds]
     nodes = block(roots, scope)
     edges: Sources = {
@@ -44,62 +62,95 @@ def pull_back(
         if value.is_float
     }
     downstream = reachable(targets, reversed_edges(edges))
-    active = reachable(roots, edges) & downstream
-    totals = _Totals(conditions(nodes, roots))
+    sweep = _Sweep(reachable(roots, edges) & downstream)
+    for value, start in (starts or {}).items():
+        sweep[value].start = start
     for value, cotangent in seeds:
         if value.is_float:
-            totals.add(value, cotangent, ())
+            sweep[value].add(cotangent)
     for node in reversed(nodes):
-        cotangents = [None if x in constants or x not in active else totals.of(x) for x in node.outputs]
-        wanted = not isinstance(node.op, Parameter) and active.intersection(
-            node.op.differentiable_inputs(node)
-        )
-        if wanted and any(cotangent is not None for cotangent in cotangents):
+        given = {
+            x: sweep[x] for x in node.outputs if x in sweep.active and x not in constants and sweep[x].live
+        }
+        if given and not isinstance(node.op, Parameter):
             with inherit(node.origin.differentiated()):
-                for value, term, path in _terms(node, cotangents, active, totals.paths[node]):
-                    if term is not None and value in active:
-                        totals.add(value, term, path)
-    return [totals.unconditional(target) for target in targets]
+                sweep.cross(node, given)
+    return sweep
 
 
-def _terms(
-    node: Node, cotangents: Sequence[Value | None], active: set[Value], path: Path
-) -> list[tuple[Value, Value | None, Path]]:
-    """What `node` adds to the cotangent of each input, and in which branches."""
-    if isinstance(node.op, Scan):
-        return [(value, term, path) for value, term in loop_vjp(node, cotangents, active, pull_back)]
-    [cotangent] = cotangents
-    assert cotangent is not None
-    terms = (
-        [None, cotangent, cotangent] if isinstance(node.op, Cond) else node.op.vjp(cotangent, node.outputs[0])
-    )
-    return [
-        (value, term, where) for (value, where), term in zip(operand_paths(node, path), terms, strict=False)
-    ]
+class _Sweep(dict[Value, Cotangent]):
+    """The cotangents so far."""
+
+    def __init__(self, active: set[Value]) -> None:
+        self.active = active
+        self._flags = Flags()
+
+    def __missing__(self, value: Value) -> Cotangent:
+        return self.setdefault(value, Cotangent(value, self._flags))
+
+    def cross(self, node: Node, given: Mapping[Value, Cotangent]) -> None:
+        """Add to the cotangents of the inputs of `node` what those of its results give."""
+        if self.active.isdisjoint(node.op.differentiable_inputs(node)):
+            return
+        if isinstance(node.op, Scan):
+            path = where_live(given.values(), self._flags)
+            values = {x: cotangent.value(path) for x, cotangent in given.items()}
+            loop_vjp(node, values, path, self.active, self, cotangents_of)
+            return
+        [(result, cotangent)] = given.items()
+        if cotangent.is_sparse and _keeps_elements(node):
+            [x, *_] = node.inputs
+            for update, path in cotangent.terms:
+                assert not isinstance(update, Value)
+                self[x].add(_reshaped(update, result), path, ())
+            self[x].live += cotangent.live
+            return
+        is_linear = _reads_only_shapes(node)
+        path = cotangent.path if is_linear else where_live([cotangent], self._flags)
+        value = cotangent.value(path)
+        if isinstance(node.op, Cond):
+            for x, taken in zip(node.inputs[1:], (True, False), strict=True):
+                branch = Branch(node.inputs[0], taken)
+                if x in self.active and branch.other not in path:
+                    self[x].add(value, path if branch in path else (*path, branch))
+            return
+        for x, part in zip(node.inputs, _parts(value, result), strict=False):
+            if part is not None and x in self.active:
+                self[x].add(part, path, dict.fromkeys(cotangent.live) if is_linear else None)
 
 
-class _Totals:
-    """The cotangents so far. Each is computed only in the branches that its value is computed in."""
+def _parts(cotangent: Value, result: Value) -> Sequence[Value | Update | None]:
+    """See Note [Sparse terms] in ``cotangents.py``."""
+    if not isinstance(op := result.op, Gather | Slice):
+        return op.vjp(cotangent, result)
 
-    def __init__(self, paths: Mapping[Node, Path]) -> None:
-        self.paths = paths
-        self._totals: dict[Value, Value] = {}
+    def update(total: Value) -> Value:
+        with inherit(result.node.origin.differentiated()):
+            return op.add_vjp(total, cast(cotangent, total.dtype), result)
 
-    def of(self, value: Value) -> Value | None:
-        return self._totals.get(value)
-
-    def add(self, value: Value, term: Value, path: Path) -> None:
-        own = self.paths.get(value.node, ())
-        term = only_in(assume(term, value.shape), tuple(branch for branch in path if branch not in own))
-        self._totals[value] = add(self._totals[value], term) if value in self._totals else term
-
-    def unconditional(self, value: Value) -> Value | None:
-        total = self.of(value)
-        return None if total is None else only_in(total, self.paths.get(value.node, ()))
+    return [update]
 
 
-def only_in(term: Value, path: Path) -> Value:
-    """`term` where every branch of `path` is taken. Elsewhere it is zero, and is not computed."""
-    for condition, taken in reversed(path):
-        term = cond(condition, term, zeros_like(term)) if taken else cond(condition, zeros_like(term), term)
-    return term
+def _reshaped(update: Update, result: Value) -> Update:
+    """An update of `result`, as one of the array that it is a view of."""
+    if isinstance(result.op, Annotation):
+        return update
+    respell = assume if isinstance(result.op, Assume) else reshape
+    return lambda total: respell(update(respell(total, result.shape)), total.shape)
+
+
+def _keeps_elements(node: Node) -> bool:
+    """Whether the result is the first input's elements, in their order."""
+    return isinstance(node.op, Reshape) or (isinstance(node.op, Annotation) and node.op.is_note)
+
+
+def _reads_only_shapes(node: Node) -> bool:
+    """Whether the gradient rule of `node` turns zeros into zeros, whatever the forward pass holds."""
+    match node.op:
+        case Elementwise(function):
+            return function in ("add", "subtract", "negative", "cast")
+        case Reduce(kind):
+            return kind == "sum"
+        case Broadcast() | Concat() | RunningSum() | SetSlice() | Slice() | Transpose():
+            return True
+    return _keeps_elements(node)

@@ -10,9 +10,9 @@ from scanengine.cpu.libraries import CFunction, Routine
 from scanengine.cpu.sharing import ROUND, may_be_cut, share_of, shared_work
 from scanengine.graph.sizes import Atom, Shape, Size, at_most, leaves
 from scanengine.lowering.assemble import Assembler
+from scanengine.lowering.block import SMALL_STATE
 from scanengine.lowering.c_source import Writer, from_memory, memory_type, value_type
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.loops import SMALL_STATE
 from scanengine.lowering.program import (
     Fail,
     Loop,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from scanengine.graph.node import Node, Scalar, Value
+from scanengine.graph.node import Node, Scalar, TensorType, Value
 from scanengine.graph.origin import inherit
 from scanengine.graph.sizes import Atom, Shape, Size, Substitution
 from scanengine.graph.walk import ancestors
@@ -68,6 +68,10 @@ class Rebuilder:
     def sizes(self, old: Iterable[Size]) -> Shape:
         """`old` in terms of the rebuilt values, which must have been visited."""
         return self._substitute.shape(old)
+
+    def type_of(self, old: Value) -> TensorType:
+        """The type that a loop's parameter is to have."""
+        return TensorType(old.dtype, self.sizes(old.shape))
 
     def _is_pending(self, value: Value) -> bool:
         return value not in self._rebuilt and (self._enter is None or self._enter(value))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from scanengine.graph.node import Node, Scope, Value
@@ -67,8 +67,10 @@ def reversed_edges(edges: Mapping[_Item, Iterable[_Item]]) -> dict[_Item, list[_
     return result
 
 
-def demand_order(roots: Iterable[Value], scope: Scope | None) -> list[Node]:
-    """The nodes of `block`, each as late as it can be: all that one operand needs, then the next."""
+def demand_order(
+    roots: Iterable[Value], is_inside: Callable[[Node], bool], operands: Callable[[Node], Sequence[Value]]
+) -> list[Node]:
+    """The nodes of a block, each as late as it can be: all that one operand needs, then the next."""
     order: list[Node] = []
     seen: set[Node] = set()
     pending = [(root.node, False) for root in reversed(list(roots))]
@@ -76,8 +78,8 @@ def demand_order(roots: Iterable[Value], scope: Scope | None) -> list[Node]:
         node, is_ready = pending.pop()
         if is_ready:
             order.append(node)
-        elif node not in seen and (scope is None or scope in node.scopes):
+        elif node not in seen and is_inside(node):
             seen.add(node)
             pending.append((node, True))
-            pending += [(operand.node, False) for operand in reversed(node.operands)]
+            pending += [(operand.node, False) for operand in reversed(operands(node))]
     return order

@@ -1,4 +1,4 @@
-"""`ifelse`: see Note [Lazy branches] in ``ops/control.py``."""
+"""`ifelse`: see Note [Regions] in ``ops/regions.py``."""
 
 from __future__ import annotations
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from scanengine.graph.node import Node, Scope, Value, scalars_in
+from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.origin import Origin
-from scanengine.graph.sizes import Atom, Size, as_atom
+from scanengine.graph.sizes import Atom, Size, as_atom, maximum, select
 from scanengine.graph.walk import users_in
 from scanengine.lowering import kernels
 from scanengine.lowering.kernel import AxisKind, Kernel
 from scanengine.lowering.program import Assign, If, Machine, Read, Reserve, Statement
-from scanengine.lowering.views import Buffer, Counting, Literal, Variable, View
-from scanengine.ops.control import Path
+from scanengine.lowering.views import Buffer, Counting, Literal, Source, Variable, View
+from scanengine.ops.predicates import ALWAYS, Branch, Path, Predicate
+from scanengine.ops.regions import lazy_reads, regions_of
+from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat
+
+SMALL_STATE = 64
+"""A state of at most so many elements may stay in registers."""
 
 
 @dataclass
@@ -27,6 +33,8 @@ class Context:
     fuse: bool
     scalars: set[Value]
     """The values that sizes are read from."""
+    conditions: set[Value]
+    """The boolean scalars that predicates may test."""
     views: dict[Value, View] = field(default_factory=dict)
     truths: dict[Value, Size] = field(default_factory=dict)
 
@@ -35,24 +43,29 @@ class Block:
     def __init__(
         self,
         context: Context,
-        nodes: Sequence[Node],
         roots: Sequence[Value],
         destinations: Mapping[Value, View],
         parent: Block | None = None,
-        scope: Scope | None = None,
+        loop: Scan | None = None,
     ) -> None:
         """A value that has a destination is computed straight into it, where that is possible."""
         self.context = context
         self.parent = parent
-        self._scope = scope
+        self._loop = loop
         self.statements: list[Statement] = []
-        self.users = users_in(nodes)
+        self.regions = regions_of(roots, loop.scope if loop else None)
+        self.users = users_in(self.regions.order)
+        self.predicate = ALWAYS
+        """That of the statements now being emitted."""
         self.roots = set(roots)
         self.packed: dict[Value, Buffer] = {}
         self._destinations = dict(destinations)
-        self._unread: Counter[object] = Counter()
-        self._writable: set[Buffer] = set()
-        self._depth = 0
+        self._unread: defaultdict[Source, dict[tuple[Value, Node | None], None]] = defaultdict(dict)
+        """The reads of each buffer that are still to come. None stands for the end of the block."""
+        self._writable: dict[Buffer, Predicate] = {}
+        """The buffers that may be overwritten, and when each has memory."""
+        self._outermost = self.statements
+        self._flags: dict[tuple[Size, Branch], Size] = {}
 
     # Statements.
 
@@ -66,23 +79,43 @@ class Block:
     @contextmanager
     def only_if(self, condition: Size) -> Iterator[None]:
         outer, self.statements = self.statements, []
-        self._depth += 1
         yield
-        self._depth -= 1
         body, self.statements = self.statements, outer
-        if body and outer and isinstance(last := outer[-1], If) and last.condition == condition:
+        if condition == 1:
+            outer += body
+        elif body and outer and isinstance(last := outer[-1], If) and last.condition == condition:
             outer[-1] = If(condition, [*last.body, *body])
         elif body:
             outer.append(If(condition, body))
 
     @contextmanager
-    def under(self, path: Path) -> Iterator[None]:
-        if not path:
+    def under(self, predicate: Predicate) -> Iterator[None]:
+        """Emit what follows for when `predicate` holds too."""
+        if self.statements is self._outermost:
+            holds = functools.reduce(maximum, [0, *map(self._flag, predicate.paths)])
+        else:
+            holds = predicate.size(self.context.truths.__getitem__)
+        outer, self.predicate = (
+            self.predicate,
+            predicate if self.predicate is ALWAYS else self.predicate & predicate,
+        )
+        with self.only_if(holds):
             yield
-            return
-        truth = self.context.truths[path[0].condition]
-        with self.only_if(truth if path[0].taken else 1 - truth), self.under(path[1:]):
-            yield
+        self.predicate = outer
+
+    def _flag(self, path: Path) -> Size:
+        """Whether `path` is taken. Each prefix gets a variable, so a chain of branches costs its length."""
+        flag: Size = 1
+        for branch in path:
+            if (flag, branch) not in self._flags:
+                longer = select(flag, branch.size(self.context.truths.__getitem__), 0)
+                self._flags[flag, branch] = longer if flag == 1 else self.assign(longer)
+            flag = self._flags[flag, branch]
+        return flag
+
+    def assign(self, size: Size) -> Size:
+        self.emit(Assign(variable := Variable(), size))
+        return variable.size
 
     def read(self, value: Value, variable: Atom | None = None) -> Size:
         """Bring a scalar into a variable."""
@@ -115,7 +148,14 @@ class Block:
 
     def is_local(self, value: Value) -> bool:
         """Whether `value` is computed in this block, and not before it."""
-        return self._scope is None or self._scope in value.node.scopes
+        return self._loop is None or self._loop.owns(value)
+
+    def when_needed(self, invariant: Value) -> Predicate:
+        """Whether any step will read `invariant`, as far as can be told before the loop."""
+        assert self._loop is not None
+        return Predicate(
+            path for x, needed in lazy_reads(self._loop) if x is invariant for path in needed.paths
+        )
 
     def view(self, value: Value) -> View:
         return self.context.views[value]
@@ -123,7 +163,12 @@ class Block:
     def place(self, value: Value, view: View) -> None:
         """Record where `value` lies, once the statements that compute it have been emitted."""
         self.context.views[value] = view
-        self._unread[view.source] += len(self.users[value]) + (value in self.roots)
+        readers = [*self.users[value], *[None] * (value in self.roots)]
+        self._unread[view.source].update(dict.fromkeys((value, reader) for reader in readers))
+        if value in self.context.conditions:
+            self.context.truths[value] = (
+                view.offset if isinstance(view.source, Counting) else self.read(value)
+            )
         if value in self.context.scalars and view != View(Counting(), value.as_size(), (), ()):
             self.read(value, as_atom(value.as_size()))
 
@@ -131,7 +176,7 @@ class Block:
         """Record that `node` has read its operands."""
         for operand in dict.fromkeys(node.operands):
             if operand in self.context.views and self.is_local(operand):
-                self._unread[self.view(operand).source] -= 1
+                self._unread[self.view(operand).source].pop((operand, node), None)
 
     # Memory.
 
@@ -139,12 +184,19 @@ class Block:
         """A new buffer, which in-place updates may take over."""
         name = like.name or like.op.label
         buffer = Buffer(like.dtype, like.shape if shape is None else tuple(shape), name, like.node.origin)
-        self.emit(Reserve(buffer))
-        self._writable.add(buffer)
+        # A compiled loop loads a small invariant before it knows whether any step will read it.
+        is_small = (
+            isinstance(buffer.count, int) and buffer.count <= SMALL_STATE and not scalars_in(buffer.shape)
+        )
+        if is_small and self.predicate != ALWAYS:
+            self._outermost.insert(0, Reserve(buffer))
+        else:
+            self.emit(Reserve(buffer))
+        self._writable[buffer] = ALWAYS if is_small else self.predicate
         return buffer.whole()
 
     def allow_updates(self, buffer: Buffer) -> None:
-        self._writable.add(buffer)
+        self._writable[buffer] = ALWAYS
 
     def target(self, value: Value) -> View:
         """Where to compute `value`: its destination, its part of a concatenation, or a new buffer."""
@@ -156,10 +208,11 @@ class Block:
         for user in self.users[value]:
             whole = user.outputs[0]
             # Memory reserved in a branch, or before its size is known, would not do for the other parts.
-            is_ready = not self._depth and all(x in self.context.views for x in scalars_in(whole.shape))
+            is_known = all(x in self.context.views for x in scalars_in(whole.shape))
+            is_ready = is_known and self.regions[user] == self.predicate
             if isinstance(user.op, Concat) and is_ready and not self._is_nested(whole):
                 target = self.target(whole)
-                self._writable.discard(target.buffer)
+                self._writable.pop(target.buffer, None)
                 return target.sliced(user.op.windows(whole)[user.inputs.index(value)])
         return None
 
@@ -171,12 +224,21 @@ class Block:
         self.copy(self.view(value), view, value.node.origin)
         return view
 
-    def take_over(self, value: Value, reader: Node, *, in_any_order: bool = False) -> View | None:
-        """The memory of `value`, if `reader` may overwrite it because nothing else will read it."""
-        view = self.view(value)
-        placed = self.context.views
-        sharers = [x for x in reader.operands if x in placed and placed[x].source == view.source]
-        is_last = self._unread[view.source] == 1 and len(sharers) == 1
+    def take_over(
+        self, value: Value, reader: Node, writes: Predicate | None = None, *, in_any_order: bool = False
+    ) -> View | None:
+        """The memory of `value`, if `reader` may overwrite it because nothing else will read it.
+
+        With `writes`, it does so only when that holds.
+        """
+        view, writes = self.view(value), writes or self.predicate
+        reserved = self._writable.get(view.source) if isinstance(view.source, Buffer) else None
         fits = view.is_dense or (in_any_order and view.is_transposed_buffer)
-        is_free = is_last and view.source in self._writable and fits and view.offset == 0
-        return view if is_free else None
+        if reserved is None or not (fits and view.offset == 0 and self.predicate.implies(reserved)):
+            return None
+        others = (read for read in self._unread[view.source] if read != (value, reader))
+        is_last = all(self._when_read(*read).excludes(writes) for read in others)
+        return view if is_last and reader.inputs.count(value) == 1 else None
+
+    def _when_read(self, value: Value, reader: Node | None) -> Predicate:
+        return ALWAYS if reader is None else self.regions.when_read(value, reader)

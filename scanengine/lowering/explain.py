@@ -35,6 +35,8 @@ def describe_statements(
                 yield f"{indent}sum over ranks {shape(view.shape)}  ({_lines([origin])})"
             case If(_, [*_, Fail()]):
                 yield f"{indent}guard"
+            case If(condition, body) if isinstance(holds := known(condition), int):
+                yield from describe_statements(body if holds else [], known, strategy, indent)
             case If(_, body):
                 yield f"{indent}if the branch is taken:"
                 yield from describe_statements(body, known, strategy, indent + "  ")

@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from scanengine.graph.node import Node, Scope, Value
+from scanengine.graph.node import Node, Value
 from scanengine.graph.sizes import Atom, Size, as_atom, floor_divide, leaves, less, maximum, minimum, product
-from scanengine.lowering.block import Block
+from scanengine.lowering.block import SMALL_STATE, Block
 from scanengine.lowering.program import Assign, If, Loop, Reserve, Statement, assigned_in, flattened
 from scanengine.lowering.rows import independent_rows
 from scanengine.lowering.views import Buffer, Variable, View, of_size
-from scanengine.ops.gather import Scatter
-from scanengine.ops.movement import Assume
 from scanengine.ops.scan import Carry, Scan
-from scanengine.ops.slices import SetSlice
+from scanengine.ops.updates import updated_in_place
 
-RunBlock = Callable[[Block, Sequence[Value], Scope, Mapping[Value, View]], None]
+RunBlock = Callable[[Block, Mapping[Value, View]], None]
 
-SMALL_STATE = 64
-"""A state of at most so many elements may stay in registers."""
 _FIRST_CAPACITY = 16
 _MAX_DOUBLINGS = 64
 
@@ -56,6 +52,7 @@ class _LoopLowering:
         # A loop that may stop early starts with little room for its stacks, and doubles it.
         self.capacity = loop.length if loop.stop is None else Variable().size
         self.start = loop.length if loop.reverse else 0
+        self.in_place = updated_in_place(loop)
         self.growing: list[Buffer] = []
         self.before, self.after = (self.step + 1, self.step) if loop.reverse else (self.step, self.step + 1)
 
@@ -68,16 +65,14 @@ class _LoopLowering:
         moving = [(carry.next, home.at(self.after)) for carry, home in homes.items() if home.period != 1]
         deliveries = [*moving, *((value, rows.row(self.step)) for value, rows in filled.items())]
 
-        body = Block(
-            outside.context, loop.nodes, loop.step_results(), dict(deliveries[::-1]), outside, loop.scope
-        )
+        body = Block(outside.context, loop.step_results(), dict(deliveries[::-1]), outside, loop)
         given = {loop.step: of_size(self.step)}
         given |= {feed.row: outside.view(feed.source).row(self.step) for feed in loop.feeds}
         given |= {carry.current: home.at(self.before) for carry, home in homes.items()}
         for home in homes.values():
             if home.period == 1:
                 body.allow_updates(home.rows.buffer)
-        run_block(body, loop.step_results(), loop.scope, given)
+        run_block(body, given)
         for value, target in deliveries:
             body.copy(body.view(value), target, value.node.origin)
         stopped = 0 if loop.stop is None else body.read(loop.stop)
@@ -99,7 +94,7 @@ class _LoopLowering:
         stacked = {stack.value for stack in self.loop.stacks}
         count = product(carry.current.shape)
         is_small = isinstance(count, int) and count <= SMALL_STATE
-        if is_small or _is_updated_in_place(carry):
+        if is_small or carry in self.in_place:
             taken = self.outside.take_over(carry.initial, self.node)
             if taken is not None:
                 return _Home(replace(taken, shape=(1, *taken.shape), strides=(0, *taken.strides)), 1)
@@ -165,13 +160,6 @@ def _atom(size: Size) -> Atom:
     atom = as_atom(size)
     assert atom is not None
     return atom
-
-
-def _is_updated_in_place(carry: Carry) -> bool:
-    value = carry.next
-    while isinstance(value.op, SetSlice | Scatter | Assume):
-        value = value.inputs[0]
-    return value is carry.current
 
 
 def _without_fixed_reserves(

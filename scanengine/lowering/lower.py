@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from scanengine._config import Config
-from scanengine.graph.node import Node, Scope, Value, scalars_in
-from scanengine.graph.sizes import as_atom, product
-from scanengine.graph.walk import ancestors, block
+from scanengine.graph.node import Node, Value, scalars_in
+from scanengine.graph.sizes import as_atom, product, select
+from scanengine.graph.walk import ancestors
 from scanengine.lowering import kernels
 from scanengine.lowering.backend import Computation
 from scanengine.lowering.block import Block, Context
@@ -18,8 +18,9 @@ from scanengine.lowering.schedule import Kind, Task, schedule
 from scanengine.lowering.views import Buffer, Counting, Role, View, literal, of_size
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.exchange import AllSum
-from scanengine.ops.leaves import Constant, FromSize, Iota
+from scanengine.ops.leaves import BOOL, Constant, FromSize, Iota
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
+from scanengine.ops.predicates import Branch, is_flag, truth_of
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import RunningSum
 from scanengine.ops.scan import Scan
@@ -44,14 +45,14 @@ def _lower(computation: Computation, roots: Sequence[Value], machine: Machine, *
     sizes = [
         size for node in nodes for size in (node.sizes[:1] if isinstance(node.op, Guard) else node.sizes)
     ]
-    context = Context(machine, fuse, set(scalars_in(sizes)))
-    context.truths.update((node.inputs[0], 0) for node in nodes if isinstance(node.op, Cond))
-    top = Block(context, block(roots, None), roots, {})
+    tested = (x for node in nodes if isinstance(node.op, Cond) for x in node.inputs)
+    context = Context(machine, fuse, set(scalars_in(sizes)), {x for x in tested if x.type == (BOOL, ())})
+    top = Block(context, roots, {})
     buffers = [Buffer(x.dtype, x.shape, x.name or "input", x.node.origin, Role.INPUT) for x in inputs]
     targets = buffers[len(buffers) - overwritten :]
     for buffer in targets:
         top.allow_updates(buffer)
-    run_block(top, roots, None, {x: buffer.whole() for x, buffer in zip(inputs, buffers, strict=True)})
+    run_block(top, {x: buffer.whole() for x, buffer in zip(inputs, buffers, strict=True)})
     end = len(roots) - overwritten
     results = [_result(top, value) for value in roots[len(roots) - len(outputs) : end]]
     top.overwrite([(x, buffer.whole()) for x, buffer in zip(roots[end:], targets, strict=True)])
@@ -69,23 +70,19 @@ def _result(top: Block, value: Value) -> View:
     return View(view.source, view.offset, value.shape, view.strides)
 
 
-def run_block(here: Block, roots: Sequence[Value], scope: Scope | None, given: Mapping[Value, View]) -> None:
-    """Emit the statements that compute `roots` from the views `given`."""
+def run_block(here: Block, given: Mapping[Value, View]) -> None:
+    """Emit the statements that compute the block's roots from the views `given`."""
     for value, view in given.items():
-        _place(here, value, view)
-    for task in schedule(roots, scope, fuse=here.context.fuse):
-        with here.under(task.path):
-            results = {Kind.FUSED: _fused, Kind.UPDATE: _update}.get(task.kind, _single)(here, task)
+        here.place(value, view)
+    for task in schedule(here.regions, fuse=here.context.fuse):
+        with here.under(task.predicate):
+            results = {Kind.FUSED: _fused, Kind.COPY: _copied, Kind.UPDATE: _update}.get(task.kind, _single)(
+                here, task
+            )
             for node in task.nodes:
                 here.finish(node)
             for value, view in results.items():
-                _place(here, value, view)
-
-
-def _place(here: Block, value: Value, view: View) -> None:
-    here.place(value, view)
-    if value in here.context.truths:
-        here.context.truths[value] = here.read(value)
+                here.place(value, view)
 
 
 def _fused(here: Block, task: Task) -> dict[Value, View]:
@@ -94,6 +91,13 @@ def _fused(here: Block, task: Task) -> dict[Value, View]:
     stored = {x: here.target(x) for x in values if x in here.roots or not members.issuperset(here.users[x])}
     here.emit(kernels.fused(task, here.view, stored))
     return stored
+
+
+def _copied(here: Block, task: Task) -> dict[Value, View]:
+    [node] = task.nodes
+    [value] = node.outputs
+    here.copy(here.view(node.inputs[0]).sliced(window_of(node)), target := here.target(value), node.origin)
+    return {value: target}
 
 
 def _single(here: Block, task: Task) -> dict[Value, View]:
@@ -133,6 +137,10 @@ def _as_view(here: Block, value: Value) -> View | None:
 def _computed(here: Block, node: Node) -> View:
     [value] = node.outputs
     match node.op:
+        case _ if is_flag(value):
+            return _flag(here, node)
+        case Cond():
+            return _choice(here, node)
         case MatMul():
             return lower_product(here, node)
         case Guard():
@@ -147,13 +155,32 @@ def _computed(here: Block, node: Node) -> View:
                 here.copy(here.view(part), target.sliced(window), node.origin)
         case RunningSum(axis):
             here.emit(kernels.copy(here.view(node.inputs[0]), target, node.origin, "running", axis))
-        case Cond():
-            truth = here.context.truths[node.inputs[0]]
-            for branch, is_taken in zip(node.inputs[1:], (truth, 1 - truth), strict=True):
-                with here.only_if(is_taken):
-                    here.copy(here.view(branch), target, node.origin)
         case _:
             raise NotImplementedError(f"{node.op.label} has no lowering")
+    return target
+
+
+def _flag(here: Block, node: Node) -> View:
+    """Worked out where sizes are, so that the device is neither asked nor waited for."""
+    if isinstance(node.op, Cond):
+        return of_size(here.assign(select(*(here.context.truths[x] for x in node.inputs))), BOOL)
+    return of_size(truth_of(node.inputs[0].as_size()), BOOL)
+
+
+def _choice(here: Block, node: Node) -> View:
+    """The result stays where one side lies, if the other lies there too or may be put there."""
+    (condition, a, b), [value] = node.inputs, node.outputs
+    first, second = (here.predicate.taking(Branch(condition, taken)) for taken in (True, False))
+    target = None
+    if a.shape == b.shape and here.view(a).coincides_with(here.view(b)):
+        return here.view(a)
+    if a.shape == b.shape:
+        target = here.take_over(a, node, second) or here.take_over(b, node, first)
+    target = target or here.target(value)
+    truth = here.context.truths[condition]
+    for side, is_taken in ((a, truth), (b, 1 - truth)):
+        with here.only_if(is_taken):
+            here.copy(here.view(side), target, node.origin)
     return target
 
 

@@ -46,13 +46,12 @@ def _packed(here: Block, weights: Value) -> View:
     outside, panel_bytes = here.parent, here.context.machine.panel_bytes
     assert outside is not None and panel_bytes is not None
     if weights not in here.packed:
-        matrix = _in_memory(outside, weights, lambda view: True)
-        (k, n), width = matrix.shape, panel_bytes // weights.dtype.itemsize
-        origin = weights.node.origin
-        buffer = Buffer(
-            weights.dtype, (ceil_divide(n, width), k, width), f"packed {weights.name or 'weights'}", origin
-        )
-        outside.emit(Reserve(buffer))
-        outside.emit(Pack(matrix, buffer, origin))
+        with outside.under(here.when_needed(weights)):
+            matrix = _in_memory(outside, weights, lambda view: True)
+            (k, n), width = matrix.shape, panel_bytes // weights.dtype.itemsize
+            origin, name = weights.node.origin, f"packed {weights.name or 'weights'}"
+            buffer = Buffer(weights.dtype, (ceil_divide(n, width), k, width), name, origin)
+            outside.emit(Reserve(buffer))
+            outside.emit(Pack(matrix, buffer, origin))
         here.packed[weights] = buffer
     return here.packed[weights].whole()

@@ -7,19 +7,22 @@ of one level and one grid share a kernel. Levels cannot form a cycle, so none is
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import heapq
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from scanengine.graph.node import Node, Scope, Value
+from scanengine.graph.node import Node, Value
 from scanengine.graph.sizes import Shape
-from scanengine.graph.walk import demand_order, users_in
-from scanengine.ops.control import Guard, Path, conditions
+from scanengine.graph.walk import reversed_edges, users_in
+from scanengine.lowering.overwrites import Overwrites
+from scanengine.ops.control import Guard
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter
 from scanengine.ops.movement import Broadcast, Reshape, Transpose
+from scanengine.ops.predicates import Predicate, is_flag
 from scanengine.ops.reduce import Reduce
+from scanengine.ops.regions import Regions
 from scanengine.ops.slices import SetSlice, Slice
 
 VIEWS = (Reshape, Transpose, Broadcast, Slice, Constant, FromSize, Iota)
@@ -33,13 +36,15 @@ class Kind(IntEnum):
     VIEW = 0
     FUSED = 1
     SINGLE = 2
-    UPDATE = 3
+    COPY = 3
+    """A slice that is stored, because its array is about to be overwritten."""
+    UPDATE = 4
 
 
 @dataclass(eq=False)
 class Task:
     kind: Kind
-    path: Path
+    predicate: Predicate
     epoch: int
     """How many guards come before it."""
     nodes: list[Node] = field(default_factory=list)
@@ -47,6 +52,9 @@ class Task:
     grid: Shape = ()
     reduced: tuple[int, ...] | None = None
     """The axes of the grid that its reductions combine, if it has any."""
+    after: int = 0
+    before: int = 0
+    """The updates that it depends on, and those that should wait for it: see `Overwrites`."""
 
 
 def without_ones(shape: Shape) -> Shape:
@@ -67,17 +75,16 @@ def _reduced_axes(node: Node) -> tuple[int, ...] | None:
     return tuple(at for at, axis in enumerate(axes) if axis in node.op.axes)
 
 
-def schedule(roots: Sequence[Value], scope: Scope | None, *, fuse: bool) -> list[Task]:
-    return _Scheduler(roots, scope, fuse).tasks()
+def schedule(regions: Regions, *, fuse: bool) -> list[Task]:
+    return _Scheduler(regions, fuse).tasks()
 
 
 class _Scheduler:
-    def __init__(self, roots: Sequence[Value], scope: Scope | None, fuse: bool) -> None:
-        nodes = demand_order(roots, scope)
-        self._paths = conditions(nodes, roots)
-        self._nodes = [node for node in nodes if not isinstance(node.op, Input | Parameter)]
+    def __init__(self, regions: Regions, fuse: bool) -> None:
+        self._regions = regions
+        self._nodes = [node for node in regions.order if not isinstance(node.op, Input | Parameter)]
         self._users = users_in(self._nodes)
-        self._roots = set(roots)
+        self._roots = set(regions.roots)
         self._limit = MAX_FUSED if fuse else 2  # a product written as a sum must never store its terms
         self._epochs: dict[Node, int] = {}
         self._pointwise: set[Node] = set()
@@ -85,8 +92,10 @@ class _Scheduler:
         for node in self._nodes:
             self._epochs[node] = epoch
             epoch += isinstance(node.op, Guard)
-            if isinstance(node.op, Elementwise | Gather) or (fuse and self._is_fusable_reshape(node)):
+            is_pointwise = isinstance(node.op, Elementwise | Gather) and not is_flag(node.outputs[0])
+            if is_pointwise or (fuse and self._is_fusable_reshape(node)):
                 self._pointwise.add(node)
+        self._overwrites = Overwrites(regions, self._users, self._pointwise)
 
     def _is_fusable_reshape(self, node: Node) -> bool:
         if not isinstance(node.op, Reshape):
@@ -100,11 +109,12 @@ class _Scheduler:
         maker = value.node
         return (
             maker in self._pointwise
+            and maker not in self._overwrites.copied
             and (reader in self._pointwise or isinstance(reader.op, Reduce) or self._adds(value, reader))
             and value not in reader.operands[len(reader.inputs) :]
             and not (isinstance(reader.op, Gather) and value is reader.inputs[0])
             and without_ones(value.shape) == without_ones(full_shape(reader))
-            and (self._paths[maker], self._epochs[maker]) == (self._paths[reader], self._epochs[reader])
+            and (self._regions[maker], self._epochs[maker]) == (self._regions[reader], self._epochs[reader])
         )
 
     def _adds(self, value: Value, reader: Node) -> bool:
@@ -114,12 +124,13 @@ class _Scheduler:
         base, part = reader.inputs
         return (
             value is part
+            and value is not base
             and len(self._users[value]) == len(self._users[base]) == 1
             and value not in self._roots
         )
 
     def _new_task(self, node: Node) -> Task:
-        task = Task(Kind.SINGLE, self._paths[node], self._epochs[node])
+        task = Task(Kind.SINGLE, self._regions[node], self._epochs[node])
         if node in self._pointwise or isinstance(node.op, Reduce):
             task.kind, task.grid, task.reduced = (
                 Kind.FUSED,
@@ -127,7 +138,7 @@ class _Scheduler:
                 _reduced_axes(node),
             )
         elif isinstance(node.op, VIEWS):
-            task.kind = Kind.VIEW
+            task.kind = Kind.COPY if node in self._overwrites.copied else Kind.VIEW
         elif isinstance(node.op, SetSlice | Scatter):
             task.kind, task.grid = Kind.UPDATE, without_ones(node.inputs[1].shape)
         return task
@@ -147,6 +158,8 @@ class _Scheduler:
             if node not in tree_of:
                 trees.append(tree_of.setdefault(node, self._new_task(node)))
             tree_of[node].nodes.append(node)
+            tree_of[node].after |= self._overwrites.after[node]
+            tree_of[node].before |= self._overwrites.before[node]
         for tree in trees:
             tree.nodes.reverse()
         return trees[::-1]
@@ -162,22 +175,23 @@ class _Scheduler:
                 (position[source] for source, _ in sources if source.level == tree.level and source.kind),
                 default=0,
             )
-            peers = open_tasks.setdefault((tree.epoch, tree.level, tree.path, tree.grid), [])
+            peers = open_tasks.setdefault((tree.epoch, tree.level, tree.predicate, tree.grid), [])
             task = next((p for p in peers[:-5:-1] if position[p] >= after and self._can_share(p, tree)), tree)
             if task is tree:
                 position[tree] = len(position)
                 peers += [tree] if tree.kind is Kind.FUSED else []
             else:
                 task.nodes += tree.nodes
+                task.after, task.before = task.after | tree.after, task.before | tree.before
                 task.reduced = tree.reduced if task.reduced is None else task.reduced
             task_of.update(dict.fromkeys(tree.nodes, task))
-        self._delay_updates(list(position), task_of)
-        return sorted(position, key=lambda task: (task.epoch, task.level, task.kind, position[task]))
+        tasks = sorted(position, key=lambda task: (task.epoch, task.level, task.kind, position[task]))
+        return self._with_updates_delayed(tasks, task_of) if self._overwrites.waits_for else tasks
 
     def _sources(self, tree: Task, task_of: dict[Node, Task]) -> list[tuple[Task, bool]]:
         """The earlier tasks that `tree` reads, and whether it must wait a level for each."""
         edges = [(value, self._flows(value, node)) for node in tree.nodes for value in node.operands]
-        edges += [(branch.condition, False) for branch in tree.path]
+        edges += [(value, False) for value in tree.predicate.operands]
         return [
             (source, source.kind is not Kind.VIEW and not (flows and tree.kind is Kind.FUSED))
             for value, flows in edges
@@ -186,13 +200,30 @@ class _Scheduler:
 
     def _can_share(self, task: Task, tree: Task) -> bool:
         agree = task.reduced is None or tree.reduced is None or task.reduced == tree.reduced
+        agree = agree and not (task.before & tree.after or task.after & tree.before)
         return tree.kind is Kind.FUSED and agree and len(task.nodes) + len(tree.nodes) <= self._limit
 
-    def _delay_updates(self, tasks: list[Task], task_of: dict[Node, Task]) -> None:
-        """An update can work in place only after its base's other readers, so it goes as late as it can."""
-        end = max((task.level for task in tasks), default=0) + len(tasks)
-        deciding = {branch.condition for task in tasks for branch in task.path}
-        for task in reversed(tasks):
-            if task.kind is Kind.UPDATE and (value := task.nodes[-1].outputs[0]) not in deciding:
-                first_use = min((task_of[user].level for user in self._users[value]), default=end)
-                task.level = max(task.level, first_use - 1)
+    def _with_updates_delayed(self, tasks: list[Task], task_of: dict[Node, Task]) -> list[Task]:
+        """List scheduling: in the given order, but an update lets the reads of its base go first."""
+        index = {task: at for at, task in enumerate(tasks)}
+        needs = {task: {source for source, _ in self._sources(task, task_of)} - {task} for task in tasks}
+        followers = reversed_edges(needs)
+        unread = {task_of[u]: {task_of[x] for x in reads} for u, reads in self._overwrites.waits_for.items()}
+        ready = [at for at, task in enumerate(tasks) if not needs[task]]
+        ordered: dict[Task, None] = {}
+        held: list[Task] = []
+        epoch = 0
+        while ready or held:
+            task = next((each for each in held if unread[each] <= ordered.keys()), None)
+            if task or not ready or tasks[ready[0]].epoch > epoch:
+                held.remove(task := task or held[0])
+            elif not unread.get(task := tasks[heapq.heappop(ready)], set()) <= ordered.keys():
+                held.append(task)
+                continue
+            ordered[task] = None
+            epoch += isinstance(task.nodes[0].op, Guard)
+            for follower in followers.get(task, ()):
+                needs[follower].remove(task)
+                if not needs[follower]:
+                    heapq.heappush(ready, index[follower])
+        return list(ordered)

@@ -172,5 +172,5 @@ def literal(number: Array, ndim: int = 0) -> View:
     return View(Literal(number.dtype, number.tobytes()), 0, (1,) * ndim, (0,) * ndim)
 
 
-def of_size(size: Size) -> View:
-    return View(Counting(), size, (), ())
+def of_size(size: Size, dtype: DType = INDEX) -> View:
+    return View(Counting(dtype), size, (), ())

@@ -16,10 +16,11 @@ from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply, sca
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Shape
-from scanengine.graph.walk import ancestors, block, reachable
+from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.annotations import Require
-from scanengine.ops.control import conditions
 from scanengine.ops.dataflow import needs
+from scanengine.ops.predicates import ALWAYS
+from scanengine.ops.regions import eager_reads, regions_of
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]
     """`roots` with their sums in a chain, and the last of those, if any: see Note [Exchanges]."""
     if not (exchanges := exchanges_in(roots)):
         return roots, ()
-    paths = conditions(block(roots, None), roots)
+    regions = regions_of(roots, None, eager_reads)
     for node in exchanges:
-        if node.scopes or paths[node]:
+        if node.scopes or regions[node] != ALWAYS:
             place = "the step of a loop; sum after the loop" if node.scopes else "one branch of an ifelse"
             raise ValueError(
                 f"the sum over ranks at {node.origin.where()} must run once in every call, but it lies in "

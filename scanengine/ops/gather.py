@@ -47,9 +47,9 @@ class Gather(Op):
             return np.zeros(shape, x.dtype)
         return np.asarray(x[_key(self.axis, x.shape, indices)])
 
-    def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
-        x, *indices = result.inputs
-        return [scatter(zeros_like(x), self.axis, indices, cotangent, adds=True), *[None] * len(indices)]
+    def add_vjp(self, total: Value, cotangent: Value, result: Value) -> Value:
+        """`total` plus the cotangent of the array, which touches only the part that was read."""
+        return scatter(total, self.axis, result.inputs[1:], cotangent, adds=True)
 
 
 @dataclass(frozen=True)

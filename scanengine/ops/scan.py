@@ -11,7 +11,7 @@ from typing import NamedTuple
 from scanengine._locks import cached_property
 from scanengine.graph.node import Node, Op, Scope, TensorType, Value, scalars_in
 from scanengine.graph.origin import inherit
-from scanengine.graph.rebuild import Rebuilder
+from scanengine.graph.rebuild import Rebuilder, Rule
 from scanengine.graph.sizes import Shape, Size
 from scanengine.graph.walk import block
 from scanengine.ops.leaves import INDEX, Parameter, parameter, step_parameter
@@ -150,9 +150,9 @@ class Scan(Op):
     def scopes(self, inherited: frozenset[Scope]) -> frozenset[Scope]:
         return inherited - {self.scope}
 
-    def substituted(self, values: Mapping[Value, Value]) -> Scan:
+    def substituted(self, values: Mapping[Value, Value], rule: Rule | None = None) -> Scan:
         """The loop in the same scope, its steps reading each of `values` in place of the key."""
-        rebuilder = Rebuilder(values=values, enter=self.encloses)
+        rebuilder = Rebuilder(rule, values=values, enter=self.encloses)
         rebuilder.run(self.step_results())
         return replace(
             self,
@@ -167,12 +167,12 @@ class Scan(Op):
     def rebuilt(self, rebuilder: Rebuilder) -> Scan:
         """A copy, for a `rebuilder` that has visited what lies outside."""
         may_keep = rebuilder.keeps_scopes
-        keeps = may_keep and all(rebuilder.sizes(x.shape) == x.shape for x in self.parameters())
+        keeps = may_keep and all(rebuilder.type_of(x) == x.type for x in self.parameters())
         scope = self.scope if keeps else Scope()
 
         def renew(old: Value) -> Value:
             with inherit(old.node.origin):
-                new = old if keeps else parameter(scope, old.dtype, rebuilder.sizes(old.shape))
+                new = old if keeps else parameter(scope, *rebuilder.type_of(old))
             rebuilder.bind(old, new)
             return new
 

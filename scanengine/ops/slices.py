@@ -63,8 +63,9 @@ class Slice(Op):
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.asarray(inputs[0][_python_slices(sizes)])
 
-    def vjp(self, cotangent: Value, result: Value) -> list[Value]:
-        return [set_slice(zeros_like(result.inputs[0]), window_of(result.node), cotangent, adds=True)]
+    def add_vjp(self, total: Value, cotangent: Value, result: Value) -> Value:
+        """`total` plus the cotangent of the array, which touches only the part that was read."""
+        return set_slice(total, window_of(result.node), cotangent, adds=True)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from scanengine.graph.node import Node, Value, apply, varies
 from scanengine.graph.origin import inherit
 from scanengine.graph.sizes import product
 from scanengine.graph.walk import ancestors
-from scanengine.ops.control import conditions
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, gather
 from scanengine.ops.leaves import iota
@@ -22,8 +21,10 @@ from scanengine.ops.movement import (
     reshape,
     transpose,
 )
+from scanengine.ops.predicates import ALWAYS
 from scanengine.ops.product import MatMul, matmul
 from scanengine.ops.reduce import Reduce, RunningSum, reduce, running_sum
+from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, Slice, Span, concatenate, take_slice, window_of
 
@@ -36,12 +37,14 @@ class OverTime:
     def __init__(self, loop: Scan) -> None:
         self._loop = loop
         self._batched = {feed.row: feed.source for feed in loop.feeds} | {loop.step: iota(loop.length)}
-        self.paths = conditions(loop.nodes, loop.step_results())
+        regions = regions_of(loop.step_results(), loop.scope)
         self.possible = set(self._batched)
         """The values of the body that `of` can give."""
         for node in loop.nodes:
             inside = [x for x in node.inputs if loop.owns(x)]
-            if not self.paths[node] and self.possible.issuperset(inside) and self.has_rule(node):
+            # That an inner loop might have no steps is no reason to keep its inputs in this one.
+            in_branch = regions[node].keeping(lambda branch: isinstance(branch.condition, Value)) != ALWAYS
+            if not in_branch and self.possible.issuperset(inside) and self.has_rule(node):
                 self.possible.add(node.outputs[0])
 
     def has_rule(self, node: Node) -> bool:

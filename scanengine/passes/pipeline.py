@@ -16,12 +16,13 @@ from scanengine.passes.ranges import compute_ranges
 from scanengine.passes.rewrite import RewriteError, Roots, Target
 from scanengine.passes.simplify import simplify
 from scanengine.passes.sums import sum_after_loops
+from scanengine.passes.totals import widen_totals
 from scanengine.passes.verify import is_verifying, verify
 
 Pass = Callable[[Roots, Target], Roots]
 
-REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune)
-"""What the interface promises of memory. Every device runs these, the reference too."""
+REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune, widen_totals)
+"""What the interface promises of memory and accuracy. Every device runs these, the reference too."""
 
 
 _PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_products)
@@ -42,6 +43,7 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         hoist,
         sum_after_loops,
         prune,
+        widen_totals,
         defer_products,
         move_transposes,
         expand_products,

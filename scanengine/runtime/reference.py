@@ -15,10 +15,11 @@ from scanengine._config import Config
 from scanengine.graph.node import Array, Node, Scalar, Scope, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Size, Substitution
-from scanengine.graph.walk import demand_order
 from scanengine.lowering.backend import BufferRecord, Computation, Outcome, OutOfMemory, buffer_record
-from scanengine.ops.control import Cond, Fault, Guard, conditions
+from scanengine.ops.control import Cond, Fault, Guard
 from scanengine.ops.leaves import Input, Parameter
+from scanengine.ops.predicates import ALWAYS, Branch
+from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
 from scanengine.passes.pipeline import REQUIRED, optimise
 from scanengine.passes.rewrite import Target
@@ -43,9 +44,8 @@ class _Block:
     """The nodes of a step or of the whole graph, in order."""
 
     def __init__(self, roots: Sequence[Value], scope: Scope | None) -> None:
-        nodes = demand_order(roots, scope)
-        self.paths = conditions(nodes, roots)
-        self.nodes = [node for node in nodes if not isinstance(node.op, Input | Parameter)]
+        self.regions = regions_of(roots, scope)
+        self.nodes = [node for node in self.regions.order if not isinstance(node.op, Input | Parameter)]
 
 
 class Interpreter:
@@ -110,8 +110,16 @@ class _Call:
 
     def run_block(self, block: _Block, known: Environment) -> None:
         sizes = self._sizes(known)
+
+        def is_taken(branch: Branch) -> bool:
+            condition, taken = branch
+            return (
+                bool(known[condition] if isinstance(condition, Value) else sizes.number(condition)) == taken
+            )
+
         for node in block.nodes:
-            if all(bool(known[condition]) == taken for condition, taken in block.paths[node]):
+            predicate = block.regions[node]
+            if predicate is ALWAYS or any(all(map(is_taken, path)) for path in predicate.paths):
                 results = self._evaluate(node, tuple(map(sizes.number, node.sizes)), known)
                 known.update(zip(node.outputs, results, strict=True))
 

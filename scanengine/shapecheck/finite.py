@@ -19,16 +19,18 @@ from scanengine.graph.origin import Origin, inherit
 from scanengine.graph.sizes import Shape, less
 from scanengine.graph.walk import ancestors, block
 from scanengine.ops.annotations import Annotation, Require
-from scanengine.ops.control import Cond, Path, conditions
+from scanengine.ops.control import Cond
 from scanengine.ops.elementwise import Elementwise, cast, elementwise, where
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import constant
 from scanengine.ops.movement import Broadcast, Reshape, Transpose, reshape, uniform_value
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce, reduce
+from scanengine.ops.regions import lazy_reads
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, SetSlice, Slice
 from scanengine.shapecheck.faults import Code, Obligation
+from scanengine.shapecheck.places import Places
 from scanengine.shapecheck.sites import Clock, Site, clock_of, returned_by
 
 Made = list[Value]
@@ -44,23 +46,22 @@ def finite_sites(roots: Sequence[Value]) -> list[Site]:
     scans = (node for node in ancestors(roots, bodies=True) if isinstance(node.op, Scan))
     forward = {node.origin.differentiated(): node for node in scans if not node.origin.backward}
 
-    levels_of = functools.cache(_levels)
+    levels_of, places = functools.cache(_levels), Places(roots, lazy_reads)
 
-    def sites(loops: tuple[Scan, ...], outer: tuple[Path, ...]) -> Iterator[Site]:
+    def sites(loops: tuple[Scan, ...]) -> Iterator[Site]:
         nodes = loops[-1].nodes if loops else block(roots, None)
-        paths = conditions(nodes, loops[-1].step_results() if loops else roots)
-        clocks = _clocks(loops, forward)
         # What a backward loop computes again of its forward loop has been checked there.
         is_backward = bool(loops) and loops[-1].step.node.origin in forward
         fresh = [node for node in nodes if node.origin.backward or not is_backward]
         for result, made in _operations(returned_by(loops[-1]) if loops else roots, fresh, levels_of):
             check = _check(result, levels_of(result), made)
-            yield Site(check, loops, (*outer, paths[result.node]), result.node.serial, clocks)
+            for within, predicates in places.reached(result.node):
+                yield Site(check, within, predicates, result.node.serial, _clocks(within, forward))
         for node in fresh:
             if isinstance(node.op, Scan) and not _is_internal(node):
-                yield from sites((*loops, node.op), (*outer, paths[node]))
+                yield from sites((*loops, node.op))
 
-    return list(sites((), ()))
+    return list(sites(()))
 
 
 def _is_internal(node: Node) -> bool:

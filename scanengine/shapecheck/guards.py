@@ -13,10 +13,11 @@ from scanengine.graph.node import Node, Scalar, Value, apply, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, Size, leaves
-from scanengine.graph.walk import block
 from scanengine.ops.annotations import Annotation
-from scanengine.ops.control import Guard, Path, cond, conditions, first_token
+from scanengine.ops.control import Guard, cond, first_token
 from scanengine.ops.leaves import parameter
+from scanengine.ops.predicates import ALWAYS, Flags, Predicate
+from scanengine.ops.regions import eager_reads, regions_of
 from scanengine.ops.scan import Carry, Scan
 from scanengine.shapecheck.faults import Failure, axes_in_question
 from scanengine.shapecheck.provenance import Provenance, sizes_quoted
@@ -49,8 +50,8 @@ def _recorded_atoms(site: Site, provenance: Provenance, unknowable: Collection[V
     )
 
 
-Link = tuple[int, Path, Callable[[Value], Value]]
-"""One link in a chain of tokens: its node's serial, its branches, and what makes the next token."""
+Link = tuple[int, Predicate, Callable[[Value], Value]]
+"""One link in a chain of tokens: its node's serial, its predicate, and what makes the next token."""
 
 
 class _Guarding(Rebuilder):
@@ -80,7 +81,7 @@ class _Guarding(Rebuilder):
         loop = node.op.rebuilt(self)
         start = first_token()
         token = parameter(loop.scope, start.dtype, start.shape)
-        last = self.chain(token, node.op, node.op.step_results(), node.op.nodes)
+        last = self.chain(token, node.op, node.op.step_results())
         if last is token:
             return loop.run().flat()
         self._loop_tokens[node], *results = (
@@ -88,18 +89,19 @@ class _Guarding(Rebuilder):
         )
         return results
 
-    def chain(self, token: Value, loop: Scan | None, roots: Sequence[Value], nodes: Sequence[Node]) -> Value:
+    def chain(self, token: Value, loop: Scan | None, roots: Sequence[Value]) -> Value:
         """Pass `token` through the guards of one block, and through its loops that have guards."""
-        paths = conditions(nodes, roots)
+        regions = regions_of(roots, loop.scope if loop else None, eager_reads)
         links = [self._guard(site) for site in self._sites[loop] if self._computed([site.broken]) != (0,)]
-        links += [self._join(node, paths[node]) for node in nodes if node in self._loop_tokens]
+        links += [self._join(node, regions[node]) for node in regions.order if node in self._loop_tokens]
         # A branch's checks wait for its condition, which may have been written after them.
-        links.sort(key=lambda link: (max([link[0], *(b.condition.node.serial for b in link[1])]), link[0]))
-        for _, path, extend in links:
-            extended = extend(token)
-            for condition, taken in reversed(path):
-                extended = cond(self.value(condition), *((extended, token) if taken else (token, extended)))
-            token = extended
+        links.sort(key=lambda link: (max([link[0], *(x.node.serial for x in link[1].operands)]), link[0]))
+        flags = Flags(lambda x: self.value(x) if isinstance(x, Value) else self._computed([x])[0])
+        for _, predicate, extend in links:
+            if predicate == ALWAYS:
+                token = extend(token)
+            else:
+                token = _after(token, cond(flags.of_any(predicate.paths), extend(token), token))
         return token
 
     def _guard(self, site: Site) -> Link:
@@ -110,15 +112,19 @@ class _Guarding(Rebuilder):
             with inherit(site.node.origin):
                 return apply(Guard(GuardedSite(site, self._phase, recorded)), [token], sizes)
 
-        return site.serial, site.paths[-1], extend
+        return site.serial, site.predicates[-1], extend
 
     def _computed(self, sizes: Sequence[Size]) -> Sequence[Size]:
         """`sizes`, rebuilt. A check for NaN reads values that the program itself does not."""
         self.run(scalars_in(sizes))
         return self.sizes(sizes)
 
-    def _join(self, node: Node, path: Path) -> Link:
-        return node.serial, path, lambda token: apply(Guard(None), [token, self._loop_tokens[node]], [0])
+    def _join(self, node: Node, predicate: Predicate) -> Link:
+        return node.serial, predicate, lambda token: _after(token, self._loop_tokens[node])
+
+
+def _after(first: Value, second: Value) -> Value:
+    return apply(Guard(None), [first, second], [0])
 
 
 def with_guards(
@@ -137,5 +143,5 @@ def with_guards(
     guarding = _Guarding(roots, sites, phase, unknowable, values, atoms)
     results = guarding.run(roots)
     start = first_token()
-    token = guarding.chain(start, None, roots, block(roots, None))
+    token = guarding.chain(start, None, roots)
     return (None if token is start else token), results

@@ -9,7 +9,7 @@ from scanengine._locks import cached_property
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Atom, Shape, Size, Substitution
 from scanengine.ops.annotations import Require
-from scanengine.ops.control import Path
+from scanengine.ops.predicates import Predicate
 from scanengine.ops.scan import Scan
 from scanengine.shapecheck.faults import Failure, LoopTitle, Obligation, StepTaken, loop_title
 
@@ -58,7 +58,7 @@ class Site:
     """A `Require` node."""
     enclosing: tuple[Scan, ...]
     """The loops whose steps hold its operands, outermost first."""
-    paths: tuple[Path, ...]
+    predicates: tuple[Predicate, ...]
     """The branches that it lies in: at the top level, then in each loop that it must be checked in."""
     serial: int
     """Its place among the checks of its block."""
@@ -77,12 +77,12 @@ class Site:
     @property
     def loops(self) -> tuple[Scan, ...]:
         """The loops that it must be checked in. The steps of any others all give one verdict."""
-        return self.enclosing[: len(self.paths) - 1]
+        return self.enclosing[: len(self.predicates) - 1]
 
     @cached_property
     def deciders(self) -> tuple[Value, ...]:
         """The values on which its verdict, or its being reached, depends."""
-        branches = (branch.condition for path in self.paths for branch in path)
+        branches = (x for predicate in self.predicates for x in predicate.operands)
         return (*scalars_in([self.broken]), *branches, *(loop.step for loop in self.loops))
 
     @property

@@ -56,8 +56,8 @@ def test_each_pass_keeps_values(program, product_rows):
 
 
 @pytest.mark.parametrize("feature", GOALS)
-def test_a_program_with_each_feature_equals_numpy(feature, compiled_device):
-    case = case_of(GOALS.index(feature), compiled_device, having=[feature])
+def test_a_program_with_each_feature_equals_numpy(feature, device):
+    case = case_of(GOALS.index(feature), device, having=[feature])
     verify(partial(claims.equals_numpy, device=case.device, **case.settings), case.program)
 
 

@@ -30,3 +30,15 @@ def test_a_truncated_gradient_reaches_an_initial_row_that_the_last_step_reads(de
         truncate_gradient=1,
     )
     assert_array_equal(se.grad(states[-1], start).eval({start: [1, 2, 3]}), [0, 1, 0])
+
+
+def test_work_that_two_untaken_branches_share_adds_no_nan_to_the_gradient(device):
+    x = T.dvector("x")
+
+    def step(h, x_t):
+        root = T.sqrt(x_t)
+        h = se.ifelse(x_t > 0.2, h * root, h)
+        return se.ifelse(x_t > 0.6, h * root, h), None
+
+    last, _ = se.recur(step, T.ones((), "float64"), x)
+    assert_array_equal(se.grad(last, x).eval({x: [-1.0, 4.0]}), [0, 1])

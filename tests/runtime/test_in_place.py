@@ -51,7 +51,7 @@ WRITES = {
     "overlapping": lambda x, t: T.inc_subtensor(T.set_subtensor(T.inc_subtensor(x[t], 1)[3], 5)[2:5], 1),
     "flattened": lambda x, t: T.inc_subtensor(x.ravel()[t], 1).reshape(SHAPE),
 }
-WRITES_THAT_ARE_READ = {
+WRITES_THAT_NEED_A_SPARE = {
     "twice": lambda x, t: T.set_subtensor((y := T.inc_subtensor(x[t], 1))[t + 1], y[t] * 2),
     "loop": lambda x, t: in_a_loop(x, t, lambda i, y: T.set_subtensor(y[i], y[i - 1] + 1)),
     "loop after a write": lambda x, t: in_a_loop(
@@ -59,8 +59,6 @@ WRITES_THAT_ARE_READ = {
     ),
     "no steps": lambda x, t: se.reduce(lambda i, y: T.inc_subtensor(y[i], 1), [T.arange(t - 2)], [x])[0],
     "until": until_large,
-}
-CHOICES = {
     "nested loops": lambda x, t: in_a_loop(
         x, t, lambda i, y: in_a_loop(y, i, lambda j, z: T.inc_subtensor(z[-j - 1, j % 2], 1))
     ),
@@ -68,7 +66,7 @@ CHOICES = {
     "either": lambda x, t: se.ifelse(t > 1, T.inc_subtensor(x[t], 1), T.set_subtensor(x[9999 * t - 9990], 7)),
     "where": lambda x, t: T.where(t > 1, T.inc_subtensor(x[t], 1), x),
 }
-ALL = WRITES | WRITES_THAT_ARE_READ | CHOICES
+ALL = WRITES | WRITES_THAT_NEED_A_SPARE
 TIMES = (3, 1, 2, 3, 4)
 
 
@@ -85,7 +83,7 @@ def test_values_are_those_of_a_copy_and_cost_follows_the_part(write, reads_new, 
     want, oracle = updating(write, reads_new=reads_new, device="reference")
     for t in TIMES:
         assert f(t) == oracle(t)
-        assert f.stats.peak_bytes < 2000 or write in CHOICES.values() or t == TIMES[0]
+        assert f.stats.peak_bytes < 2000 or t == TIMES[0]
     np.testing.assert_array_equal(x.get_value(), want.get_value())
 
 

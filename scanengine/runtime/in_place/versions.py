@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from scanengine.graph.node import Node, Value
 from scanengine.graph.rebuild import Rebuilder
-from scanengine.ops.control import Cond
+from scanengine.ops.control import Cond, cond
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Scatter
-from scanengine.ops.movement import Broadcast, Reshape, Transpose, repeated_axes
+from scanengine.ops.movement import Broadcast, Reshape, Transpose, assume, repeated_axes, reshape
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import SetSlice
 
@@ -44,15 +44,13 @@ def earlier_versions(value: Value) -> Sequence[int]:
             return [0]
         case Cond():
             return [1, 2]
-        case Elementwise("where") if _is_one_choice(value.inputs[0]):
+        case Elementwise("where") if all(size == 1 for size in _unrepeated(value.inputs[0]).shape):
             return [1, 2]
     return []
 
 
-def _is_one_choice(condition: Value) -> bool:
-    if isinstance(condition.op, Broadcast):
-        [condition] = condition.inputs
-    return all(size == 1 for size in condition.shape)
+def _unrepeated(x: Value) -> Value:
+    return x.inputs[0] if isinstance(x.op, Broadcast) else x
 
 
 class FromSpares(Rebuilder):
@@ -74,7 +72,11 @@ class FromSpares(Rebuilder):
             )
             return replace(loop, carries=tuple(carries)).run().flat()
         earlier = earlier_versions(node.outputs[0])
-        inputs = (self._start(x) if at in earlier else x for at, x in enumerate(self.values(node.inputs)))
+        inputs = [self._start(x) if at in earlier else x for at, x in enumerate(self.values(node.inputs))]
+        if isinstance(node.op, Elementwise):  # a `where` would copy both sides, and a branch need not
+            condition, a, b = inputs
+            shape = self.sizes(node.outputs[0].shape)
+            return [cond(reshape(_unrepeated(condition), ()), assume(a, shape), assume(b, shape))]
         return Node(node.op, inputs, self.sizes(node.sizes)).outputs
 
     def _start(self, x: Value) -> Value:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from scanengine.autodiff.cotangents import Cotangent, Update
 from scanengine.autodiff.residuals import residual_in, with_residuals
-from scanengine.graph.node import Node, Scope, Value
+from scanengine.graph.node import Node, Scope, Value, scalars_in, varies
 from scanengine.graph.sizes import Size, at_most, less, minimum
 from scanengine.ops.annotations import alias
 from scanengine.ops.control import cond
@@ -19,7 +19,7 @@ from scanengine.ops.predicates import Branch, Flags, Path, has_steps, simplest
 from scanengine.ops.reduce import reduce
 from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
 from scanengine.ops.segments import body_rebuilder, in_segments
-from scanengine.ops.slices import Span, along, set_slice, take_rows
+from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice, whole
 
 Pairs = list[tuple[Value, Value]]
 Cotangents = Mapping[Value, Cotangent]
@@ -115,8 +115,14 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
     # The terms still read the forward body. Feed them its sequences and residuals instead.
     sources = {**problem.saved, **{feed.row: feed.source for feed in loop.feeds}}
     forward_feeds = {value: feed_of(scope, problem.rows(source)) for value, source in sources.items()}
-    replaced = {value: assume(feed.row, value.shape) for value, feed in forward_feeds.items()}
-    copy = body_rebuilder(loop, {**replaced, loop.step: from_size(step.as_size() + problem.first)})
+    copy = body_rebuilder(loop, {loop.step: from_size(step.as_size() + problem.first)})
+    for value in sorted(forward_feeds, key=lambda x: x.node.serial):
+        row = forward_feeds[value].row
+        if varies(value.shape, loop.scope):
+            copy.run(scalars_in(value.shape))
+            copy.bind(value, take_slice(row, whole(copy.sizes(value.shape))))
+        else:
+            copy.bind(value, assume(row, value.shape))
     terms = dict(zip(terms, copy.run(terms.values()), strict=True))
     threaded = {x for x in totals if not (found[x].is_always_dense or into[x].is_empty)}
     sums = [
@@ -213,12 +219,12 @@ def _through_segments(problem: _Problem, steps: int, into: Cotangents, pull_back
     own = {x: alias(x) for x in inputs if x in problem.active}
     carries = [carry._replace(initial=own.get(carry.initial, carry.initial)) for carry in carries]
     feeds[: len(loop.feeds)] = [Feed(f.row, problem.rows(own.get(f.source, f.source))) for f in loop.feeds]
-    whole = replace(
+    plain = replace(
         loop, length=problem.count, carries=tuple(carries), feeds=tuple(feeds), stacks=(), stop=None
     )
-    whole = whole.rebuilt(body_rebuilder(whole, {x: own[x] for x in loop.invariants if x in own}))
+    plain = plain.rebuilt(body_rebuilder(plain, {x: own[x] for x in loop.invariants if x in own}))
 
-    finals = with_residuals(in_segments(whole, steps, with_residuals)).run().finals
+    finals = with_residuals(in_segments(plain, steps, with_residuals)).run().finals
     seeds = [
         (final, problem.of_finals[c])
         for c, final in zip(loop.carries, finals, strict=False)

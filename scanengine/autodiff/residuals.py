@@ -6,25 +6,28 @@ forward loop runs once whatever is differentiated, and higher derivatives need n
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from scanengine.autodiff.extents import largest
 from scanengine.graph.node import Node, Value, varies
-from scanengine.graph.sizes import product
+from scanengine.graph.sizes import Substitution, product
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.control import Cond, cond
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather
-from scanengine.ops.movement import Broadcast, Reshape, repeated_axes, zeros_like
+from scanengine.ops.movement import Broadcast, Reshape, full, repeated_axes, zeros_like
 from scanengine.ops.predicates import ALWAYS, Flags
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce
 from scanengine.ops.regions import eager_reads, regions_of
 from scanengine.ops.scan import Scan, Stack
-from scanengine.ops.slices import Slice
+from scanengine.ops.slices import SetSlice, Slice, set_slice, whole
 from scanengine.ops.updates import Buffers, with_masked_writes
 
 _LONG_SUM = 8
+_GUESSED_SIZE = 1024
 
 
 def with_residuals(loop: Scan) -> Scan:
@@ -32,38 +35,49 @@ def with_residuals(loop: Scan) -> Scan:
     loop = with_masked_writes(loop)
     saved = [carry.current for carry in loop.carries]
     if loop.checkpoint is None:
-        regions, readers, flags = (
-            regions_of(loop.step_results(), loop.scope, eager_reads),
-            _readers(loop),
-            Flags(),
-        )
+        regions = regions_of(loop.step_results(), loop.scope, eager_reads)
+        readers, flags = _readers(loop), Flags()
         costly = (_end_of_sum(node.outputs[0], readers) for node in loop.nodes if _is_worth_saving(node))
-        chosen = [*(x for x in costly if regions[x.node] == ALWAYS), *_read_from_buffers(loop)]
-        for x in dict.fromkeys(x for x in chosen if not varies(x.shape, loop.scope)):
+        stored = {x: x for x in costly if regions[x.node] == ALWAYS and not varies(x.shape, loop.scope)}
+        stored |= {x: row for x, array in _read_from_buffers(loop) if (row := _as_row(x, array, loop))}
+        for x, row in stored.items():
             needed = regions[x.node]
-            saved.append(x if needed == ALWAYS else cond(flags.of_any(needed.paths), x, zeros_like(x)))
+            saved.append(row if needed == ALWAYS else cond(flags.of_any(needed.paths), row, zeros_like(row)))
     return replace(loop, stacks=(*loop.stacks, *(Stack(value, is_residual=True) for value in saved)))
 
 
 def residual_in(stack: Stack) -> Value:
-    """The value that a residual stands for. One in a branch is stored as zeros where it is not needed."""
-    return stack.value.inputs[1] if isinstance(stack.value.op, Cond) else stack.value
+    """The value that a residual stands for. It is stored with zeros where it is not needed, or is short."""
+    row = stack.value.inputs[1] if isinstance(stack.value.op, Cond) else stack.value
+    return row.inputs[1] if isinstance(row.op, SetSlice) else row
 
 
-def _read_from_buffers(loop: Scan) -> Iterator[Value]:
-    """Keeping what the steps read of a buffer that is filled in place beats keeping its history."""
+def _read_from_buffers(loop: Scan) -> Iterator[tuple[Value, Value]]:
+    """What the steps read of each buffer that is filled in place. To keep that beats keeping its history."""
     buffers = Buffers(loop)
     for node in loop.nodes:
         if isinstance(node.op, Gather | Slice):
             # An array of an enclosing loop's step may prove to be such a buffer.
             array = node.inputs[0]
             if buffers.holds(array) or (array.node.scopes and not loop.owns(array)):
-                yield node.outputs[0]
-        elif isinstance(inner := node.op, Scan) and loop.may_stack and any(map(buffers.holds, node.inputs)):
-            finals, stacked, _ = inner.results(node)
+                yield node.outputs[0], array
+        elif isinstance(inner := node.op, Scan) and loop.may_stack:
+            sources = [*(carry.current for carry in inner.carries), *(stack.value for stack in inner.stacks)]
             holds = Buffers(inner).holds
-            yield from (x for x, carry in zip(finals, inner.carries, strict=True) if not holds(carry.current))
-            yield from (x for x, stack in zip(stacked, inner.stacks, strict=True) if not holds(stack.value))
+            results = [x for x, source in zip(node.outputs, sources, strict=False) if not holds(source)]
+            yield from itertools.product(results, filter(buffers.holds, node.inputs))
+
+
+def _as_row(x: Value, array: Value, loop: Scan) -> Value | None:
+    """`x` in a shape that is the same at every step, unless that is little smaller than `array`."""
+    if not varies(x.shape, loop.scope):
+        return x
+    bounds = [largest(size, loop) if varies([size], loop.scope) else size for size in x.shape]
+    shape = tuple(bound for bound in bounds if bound is not None)
+    guess = Substitution({}, lambda atom: _GUESSED_SIZE)
+    if len(shape) < x.ndim or 2 * guess.number(product(shape)) > guess.number(product(array.shape)):
+        return None
+    return set_slice(full(shape, 0, x.dtype), whole(x.shape), x)
 
 
 def _is_worth_saving(node: Node) -> bool:

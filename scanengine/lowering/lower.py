@@ -18,7 +18,7 @@ from scanengine.lowering.schedule import Kind, Task, schedule
 from scanengine.lowering.views import Buffer, Counting, Role, View, literal, of_size
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.exchange import AllSum
-from scanengine.ops.leaves import BOOL, Constant, FromSize, Iota
+from scanengine.ops.leaves import BOOL, Constant, FromSize, Iota, Undefined
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.predicates import Branch, is_flag, truth_of
 from scanengine.ops.product import MatMul
@@ -120,6 +120,8 @@ def _as_view(here: Block, value: Value) -> View | None:
             return of_size(value.node.sizes[0])
         case Iota():
             return View(Counting(), 0, value.shape, (1,))
+        case Undefined():
+            return View(Counting(value.dtype), 0, value.shape, (0,) * value.ndim)
         case Assume():
             return here.view(value.inputs[0])
         case Reshape():
@@ -188,7 +190,8 @@ def _update(here: Block, task: Task) -> dict[Value, View]:
     node = task.nodes[-1]
     base, [value] = node.inputs[0], node.outputs
     target = here.take_over(base, node, in_any_order=True) or here.target(value)
-    here.copy(here.view(base), target, node.origin)
+    if not isinstance(base.op, Undefined):
+        here.copy(here.view(base), target, node.origin)
     if isinstance(node.op, SetSlice):
         here.emit(kernels.fused(task, here.view, {value: target}))
     else:

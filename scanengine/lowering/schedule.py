@@ -18,14 +18,14 @@ from scanengine.lowering.overwrites import Overwrites
 from scanengine.ops.control import Guard
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, Scatter
-from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter
+from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter, Undefined
 from scanengine.ops.movement import Broadcast, Reshape, Transpose
 from scanengine.ops.predicates import Predicate, is_flag
 from scanengine.ops.reduce import Reduce
 from scanengine.ops.regions import Regions
 from scanengine.ops.slices import SetSlice, Slice
 
-VIEWS = (Reshape, Transpose, Broadcast, Slice, Constant, FromSize, Iota)
+VIEWS = (Reshape, Transpose, Broadcast, Slice, Constant, FromSize, Iota, Undefined)
 MAX_FUSED = 160
 """Bounds a kernel's registers, and the time that its compiler takes."""
 

@@ -17,7 +17,7 @@ from scanengine.ops.scalar_functions import FUNCTIONS, Term
 
 FLOAT16, FLOAT32 = np.dtype("float16"), np.dtype("float32")
 _MAX_TERMS = 8
-_SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
+SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
     "multiply": lambda a, b: a * b,
@@ -64,7 +64,7 @@ class Elementwise(Op):
 
     def as_size(self, sizes: Shape, *inputs: Value) -> Size | None:
         if any(x.is_float for x in inputs) or not (
-            self.function == "cast" or self.function in _SIZE_ARITHMETIC
+            self.function == "cast" or self.function in SIZE_ARITHMETIC
         ):
             return None
         operands = [x.as_size() for x in inputs]
@@ -74,7 +74,7 @@ class Elementwise(Op):
                 if np.can_cast(inputs[0].dtype, self.dtype) or _fits(operands[0], self.dtype)
                 else None
             )
-        size = _SIZE_ARITHMETIC[self.function](*operands) if all(map(_is_simple, operands)) else None
+        size = SIZE_ARITHMETIC[self.function](*operands) if all(map(_is_simple, operands)) else None
         return size if size is not None and _fits(size, self.dtype) else None
 
     @property

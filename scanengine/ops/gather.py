@@ -17,8 +17,8 @@ import numpy as np
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size, maximum, product
 from scanengine.ops.elementwise import cast, elementwise, where, working_dtype
-from scanengine.ops.leaves import INDEX, from_size, iota
-from scanengine.ops.movement import assume, full, reshape, zeros_like
+from scanengine.ops.leaves import INDEX, from_size, iota, undefined
+from scanengine.ops.movement import assume, reshape, uniform_value, zeros_like
 
 
 def _key(axis: int, shape: tuple[int, ...], indices: Sequence[Array]) -> tuple[Any, ...]:
@@ -84,11 +84,9 @@ class Scatter(Op):
         return [cotangent, to_part, *[None] * len(indices)]
 
     def _survivors(self, result: Value) -> Value:
-        """Which parts no later one overwrote: write each one's number, and read it back."""
-        _, part, *indices = result.inputs
-        numbers = reshape(iota(product(indices[0].shape)), indices[0].shape)
-        board = full(result.shape[self.axis : self.axis + len(indices)], 0, INDEX)
-        kept = elementwise("equal", gather(scatter(board, 0, indices, numbers), 0, indices), numbers)
+        """Which parts no later one overwrote."""
+        base, part, *indices = result.inputs
+        kept = elementwise("equal", _last_alike(base, self.axis, indices), _numbered(indices[0].shape))
         return reshape(kept, kept.shape + (1,) * (part.ndim - self.axis - kept.ndim))
 
     @property
@@ -112,6 +110,27 @@ def is_last_position(index: Value, size: Size) -> bool:
     return position in (-1, size - 1) or maximum(position + 1, 0) == size
 
 
+def _numbered(shape: Shape) -> Value:
+    return reshape(iota(product(shape)), shape)
+
+
+def _last_alike(base: Value, axis: int, indices: Sequence[Value]) -> Value:
+    """For each index, the number of the last that equals it: write each one's number, and read it back."""
+    board = undefined(base.shape[axis : axis + len(indices)], INDEX)
+    return gather(scatter(board, 0, indices, _numbered(indices[0].shape)), 0, indices)
+
+
+def _added_in_parts(base: Value, axis: int, indices: Sequence[Value], part: Value) -> Value:
+    """Add in the working dtype, converting only the elements that change."""
+    working, shape, last = working_dtype(base.dtype), indices[0].shape, [_last_alike(base, axis, indices)]
+    flat = (*part.shape[:axis], product(shape), *part.shape[axis + len(shape) :])
+    before = reshape(cast(gather(base, axis, indices), working), flat)
+    after = gather(scatter(before, axis, last, cast(part, working), adds=True), axis, last)
+    return scatter(base, axis, indices, cast(after, base.dtype))
+
+
 def scatter(base: Value, axis: int, indices: Sequence[Value], part: Value, *, adds: bool = False) -> Value:
     working = working_dtype(base.dtype) if adds and indices[0].ndim else base.dtype
+    if working != base.dtype and uniform_value(base) is None:
+        return _added_in_parts(base, axis, indices, part)
     return cast(apply(Scatter(axis, adds), [cast(base, working), cast(part, working), *indices]), base.dtype)

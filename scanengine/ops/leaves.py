@@ -90,6 +90,19 @@ class Iota(Op):
         return np.arange(sizes[0], dtype=INDEX).reshape(sizes)  # near 2**63 NumPy gives an empty array
 
 
+@dataclass(frozen=True)
+class Undefined(Op):
+    """An array that is read only where it has been written since. So no device need fill it."""
+
+    dtype: DType
+
+    def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
+        return TensorType(self.dtype, sizes)
+
+    def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
+        return np.zeros(sizes, self.dtype)
+
+
 def new_input(dtype: DType, shape: Shape, name: str | None = None, storage: Any = None) -> Value:
     value = apply(Input(TensorType(dtype, shape), storage))
     value.name = name
@@ -119,6 +132,10 @@ def constant(data: Any, dtype: DType | None = None) -> Value:
 
 def from_size(size: Size) -> Value:
     return constant(size, INDEX) if isinstance(size, int) else apply(FromSize(), sizes=[size])
+
+
+def undefined(shape: Shape, dtype: DType) -> Value:
+    return apply(Undefined(dtype), sizes=shape)
 
 
 def iota(length: Size) -> Value:

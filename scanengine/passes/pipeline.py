@@ -16,12 +16,13 @@ from scanengine.passes.ranges import compute_ranges
 from scanengine.passes.rewrite import RewriteError, Roots, Target
 from scanengine.passes.simplify import simplify
 from scanengine.passes.sums import sum_after_loops
-from scanengine.passes.totals import widen_totals
+from scanengine.passes.totals import widen_scatters, widen_totals
+from scanengine.passes.untaken import foresee_branches
 from scanengine.passes.verify import is_verifying, verify
 
 Pass = Callable[[Roots, Target], Roots]
 
-REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune, widen_totals)
+REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune, widen_totals, widen_scatters)
 """What the interface promises of memory and accuracy. Every device runs these, the reference too."""
 
 
@@ -38,12 +39,14 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         compute_ranges,
         simplify_loops,
         prune,
+        foresee_branches,
         orient_products,
         segment_loops,
         hoist,
         sum_after_loops,
         prune,
         widen_totals,
+        widen_scatters,
         defer_products,
         move_transposes,
         expand_products,

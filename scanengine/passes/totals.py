@@ -8,17 +8,20 @@ from dataclasses import replace
 import numpy as np
 
 from scanengine.graph.node import Node, TensorType, Value, apply
-from scanengine.graph.sizes import at_most, product
+from scanengine.graph.sizes import at_most, less, product
 from scanengine.graph.walk import ancestors, users_in
-from scanengine.ops.control import Cond
+from scanengine.ops.control import Cond, cond
 from scanengine.ops.elementwise import FLOAT32, Elementwise, cast
 from scanengine.ops.gather import Scatter
+from scanengine.ops.leaves import BOOL, from_size
 from scanengine.ops.movement import Reshape, is_filled_with
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import SetSlice
-from scanengine.passes.rewrite import Rewriter, Roots, Target
+from scanengine.passes.rewrite import Rewriter, Roots, Target, rewrite
 
 _WIDE = np.dtype("float64")
+_FEW_TERMS = 1 << 13
+"""So many equal terms drift by about 1e-4."""
 _LARGE_TABLE = 1 << 16
 """A table of so many elements spreads its terms over its rows, and is not worth three times the memory."""
 
@@ -33,6 +36,26 @@ def widen_totals(roots: Roots, target: Target) -> Roots:
                     sums = _partial_sums(loop, carry)
                     wide |= sums if _is_worth_widening(node, carry, sums) else set()
     return _Widening(wide).run(roots) if wide else roots
+
+
+def widen_scatters(roots: Roots, target: Target) -> Roots:
+    """The same for the gradient of one lookup of many indices. Their number decides, at run time."""
+    return rewrite(roots, _widened_scatter)
+
+
+def _widened_scatter(node: Node) -> Value | None:
+    [result, *_] = node.outputs
+    if not (
+        isinstance(node.op, Scatter) and node.op.adds and node.origin.backward and result.dtype == FLOAT32
+    ):
+        return None
+    base, part, *indices = node.inputs
+    count = product(base.shape)
+    is_long = less(_FEW_TERMS, product(indices[0].shape)) * less(count, product(part.shape))
+    if is_long == 0 or at_most(_LARGE_TABLE, count):
+        return None
+    wide = cast(apply(node.op, [cast(base, _WIDE), cast(part, _WIDE), *indices]), FLOAT32)
+    return cond(cast(from_size(is_long), BOOL), wide, result)
 
 
 def _partial_sums(loop: Scan, carry: Carry) -> set[Value]:

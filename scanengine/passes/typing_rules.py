@@ -14,7 +14,7 @@ from scanengine.ops.control import Cond, Guard
 from scanengine.ops.elementwise import Elementwise, working_dtype
 from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
-from scanengine.ops.leaves import BOOL, INDEX, Constant, FromSize, Input, Iota, Parameter
+from scanengine.ops.leaves import BOOL, INDEX, Constant, FromSize, Input, Iota, Parameter, Undefined
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import COMBINERS, Reduce, RunningSum
@@ -67,7 +67,12 @@ def _computable(x: Value) -> Problems:
 
 
 def _leaf(node: Node) -> Problems:
-    yield from _counts(node, 0, {FromSize: 1, Iota: 1, Parameter: len(node.sizes)}.get(type(node.op), 0))
+    sizes = (
+        len(node.sizes)
+        if isinstance(node.op, Parameter | Undefined)
+        else isinstance(node.op, FromSize | Iota)
+    )
+    yield from _counts(node, 0, sizes)
 
 
 def _annotation(node: Node) -> Problems:
@@ -237,6 +242,7 @@ _RULES: dict[type[Op], Callable[[Node], Problems]] = {
     Guard: _annotation,
     Input: _leaf,
     Iota: _leaf,
+    Undefined: _leaf,
     MatMul: _matmul,
     Parameter: _leaf,
     Reduce: _reduction,

@@ -56,7 +56,10 @@ def _span(bounds: Bounds, size: Size) -> Span:
     if step == 1 and (start is None or (isinstance(start, int) and start >= 0)):
         return Span(start or 0, algebra.shorten(last, start or 0))  # the common case, kept canonical
     first = select(down, highest, lowest) if start is None else _position(start, size, lowest, highest)
-    return Span(first, steps_between(first, last, step), step)
+    length = steps_between(first, last, step)
+    if step == 1 and start is not None and stop is not None and isinstance(width := stop - start, int):
+        length = minimum(length, width) if width >= 0 else length  # says that a window has a largest size
+    return Span(first, length, step)
 
 
 class _Index(NamedTuple):

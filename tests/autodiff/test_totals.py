@@ -82,3 +82,10 @@ def test_lookups_have_second_derivatives(lookup):
         return se.scan(step, [np.int64([[4, 1], [0, 0], [2, 4]])], [table[0] * table.sum()])[0]
 
     check_gradient(build, *draw(0, (5, 2)))
+
+
+def test_the_gradient_of_one_lookup_of_many_indices_is_as_accurate_as_a_sum(device):
+    table, ids = T.fvector("table"), T.lvector("ids")
+    f = se.function([table, ids], se.grad((table[ids] * np.float32(0.1)).sum(), table))
+    for count in (10, 100_000):
+        np.testing.assert_allclose(f([1, 1], np.zeros(count, int)), [count / 10, 0], rtol=1e-6)

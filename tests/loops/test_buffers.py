@@ -28,6 +28,12 @@ def old_window_used_after_the_write(t, x_t, buffer):
     return T.set_subtensor(buffer[t : t + 1], T.tanh(buffer[t : t + 1] + old))
 
 
+def rows_under_a_mask(t, x_t, buffer):
+    rows = T.stack([t, t])
+    changed = se.ifelse(t >= 0, T.set_subtensor(buffer[rows], T.tanh(buffer[rows] + x_t)), buffer)
+    return T.where(x_t > 0, changed, buffer)
+
+
 def read_in_an_inner_loop(t, x_t, buffer):
     row, _ = se.map(lambda j: T.tanh(buffer[t, j] + x_t[j]), [T.arange(4)])
     return T.set_subtensor(buffer[t], row)
@@ -56,6 +62,11 @@ STEPS = {
     "by a loop in a branch": lambda t, x_t, b: se.ifelse(x_t[0] > 0, written_in_an_inner_loop(t, x_t, b), b),
     "read after its write": read_after_its_write,
     "old row used after the write": old_row_used_after_the_write,
+    "old window used after the write": old_window_used_after_the_write,
+    "window at a position from the data": lambda t, x_t, b: old_window_used_after_the_write(
+        t + (x_t[0] > 99), x_t, b
+    ),
+    "rows under a mask": rows_under_a_mask,
     "read in an inner loop": read_in_an_inner_loop,
     "written in an inner loop": written_in_an_inner_loop,
 }
@@ -109,3 +120,37 @@ def test_a_table_written_in_nested_loops_has_a_gradient_of_linear_memory(device)
     assert (f(data) * data).sum() == pytest.approx(start[-1, -1])
     assert device == "reference" or f.stats.peak_bytes < 20 * data.nbytes
     assert cost_of(f, data).work < 40 * data.size
+
+
+def triangle(x, columns):
+    def row(i, table):
+        def cell(j, table):
+            return T.set_subtensor(table[i, j], T.tanh(table[i - 1, j] * table[i, j - 1] + x[i, j]))
+
+        return se.reduce(cell, [columns(i, x.shape[0])], [table])[0]
+
+    return se.reduce(row, [T.arange(1, x.shape[0])], [T.cos(x)])[0]
+
+
+COLUMNS = {
+    "below the diagonal": lambda i, n: T.arange(i),
+    "above it": lambda i, n: T.arange(i, n),
+    "in a band": lambda i, n: T.arange(T.maximum(i - 2, 0), T.minimum(i + 3, n)),
+}
+
+
+@pytest.mark.parametrize("columns", COLUMNS)
+def test_inner_loops_of_changing_length_store_no_history_of_the_table(columns):
+    check_gradient(lambda x: triangle(x, COLUMNS[columns]), *draw(2, (5, 5)))
+    x, [data] = T.dmatrix("x"), draw(2, (100, 100))
+    work, peak_bytes = cost_of(se.function([x], se.grad(triangle(x, COLUMNS[columns]).sum(), x)), data)
+    assert work < 60 * data.size and peak_bytes < 20 * data.nbytes
+
+
+def test_rows_added_to_a_float16_buffer_are_rounded_once_and_cost_only_themselves(device):
+    start, ids = T.matrix("start", "float16"), T.lmatrix("ids")
+    table, _ = se.reduce(lambda i, table: T.inc_subtensor(table[i], 1), [ids], [start])
+    f, data = se.function([start, ids], table), np.full((1000, 2), 2048, "float16")
+    tokens = np.tile([0, -1, 0, 3, 999, 0, 0], (50, 1))
+    np.testing.assert_array_equal(f(data, tokens)[[0, 1, 3, 999], 0], [2248, 2048, 2048, 2148])
+    assert cost_of(f, data, tokens).work < 5 * data.size

@@ -106,6 +106,21 @@ def test_invariant_work_of_a_branch_that_no_step_takes_is_not_run(differentiated
     assert f([1.0, 2.0], np.ones((1000, 8)), True)[0] == 24
 
 
+@pytest.mark.parametrize("side", [True, False])
+def test_nor_is_it_if_the_rows_decide(side, compiled_device):
+    x, m = T.dvector("x"), T.dmatrix("m")
+
+    def step(h, x_t):
+        costly, cheap = h + x_t * (m @ m.T).max(), h + x_t
+        return se.ifelse(x_t > 5, costly, cheap) if side else se.ifelse(x_t <= 5, cheap, costly)
+
+    total = total_of(step, x)
+    f = se.function([x, m], [total, se.grad(total, m)])
+    assert f([1.0, 2.0], np.ones((1000, 8)))[0] == 3
+    assert f.stats.peak_bytes < 300_000
+    assert f([1.0, 6.0], np.ones((1000, 8)))[0] == 49
+
+
 def test_invariant_work_of_a_loop_of_no_steps_is_not_run(device):
     x, m = T.dvector("x"), T.dmatrix("m")
     f = se.function([x, m], total_of(lambda h, x_t: h + x_t * (m @ m.T).max(), x))

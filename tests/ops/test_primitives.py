@@ -30,6 +30,7 @@ def test_one_program_with_every_primitive_and_its_gradient_matches_the_reference
     x, at = T.matrix("x", "float64"), T.vector("at", "int64")
     y = T.concatenate([x @ np.arange(6.0).reshape(3, 2), x.T.reshape((-1, 3))[::-1]], axis=1)
     y = T.set_subtensor(T.inc_subtensor(y[at], y[at] ** 2)[1:, 0], T.arange(x.shape[0] - 1))
+    y = T.set_subtensor(y[at], T.cos(y[at]))
     y = se.grad_clip(y, -9, 9).cumsum(0) * se.disconnected_grad(y) + x.shape[0] + T.ones_like(y)
     y = se.distributed.all_sum(y)
     states, _ = se.scan(lambda row, h: se.ifelse(row[0] > 0, T.sin(h), h) + row, [y], [y[y[0].argmax() % 2]])

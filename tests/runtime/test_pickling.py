@@ -38,7 +38,9 @@ def sample():
     w, stream = se.shared(np.eye(2) / 2, "w"), se.RandomStream(1)
 
     def step(x_t, far, near):
-        return se.grad_clip(T.tanh(near @ w + far + x_t), -9, 9), se.until(x_t[0] > 0.4)
+        return se.grad_clip(T.tanh(near @ T.set_subtensor(w[[0, 1]], w) + far + x_t), -9, 9), se.until(
+            x_t[0] > 0.4
+        )
 
     h, _ = se.scan(step, x[at:], {"initial": x[:2], "taps": [-2, -1]}, name="mix")
     cost = se.ifelse(at < 2, T.logsumexp(T.concatenate([h[1:], x]).cumsum(0)), h[at, ::2].sum())

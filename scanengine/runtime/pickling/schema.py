@@ -86,6 +86,7 @@ OPS: dict[str, Struct] = {
         unsaved=("type", "storage"),
     ),
     "iota": Struct(leaves.Iota, {}),
+    "undefined": Struct(leaves.Undefined, {"dtype": Field("dtype", DTYPE)}),
     "matmul": Struct(product.MatMul, {}, unsaved=("is_hoisted",)),
     "parameter": Struct(leaves.Parameter, {"scope": Field("scope", RECORD), "dtype": Field("dtype", DTYPE)}),
     "reduce": Struct(reduce.Reduce, {"kind": Field("kind"), "axes": Field("axes")}),

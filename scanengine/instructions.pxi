@@ -13,7 +13,7 @@ cpdef enum Opcode:
     REPEAT_UNLESS  # the same, backwards: a loop's end
     RESERVE        # r[target] = the address of r[a] bytes, for the Request at r[b]
     READ           # r[target] = the integer in the Place at r[a]
-    KERNEL         # `share_out` the C function r[a], with arguments from r[b] on; c is 1 for work on floats
+    CALL           # the compiled function r[a], with the record at r[b]; c is 1 for work on floats
     GEMM           # the Gemm at r[a]
     STEPS          # the compiled loop, a Steps, at r[a]
     LAUNCH         # the Launch at r[a]
@@ -26,12 +26,12 @@ cpdef enum Opcode:
 
 cdef enum:  # the registers that have fixed places
     THREADS
-    SHARE_OUT  # the address of that function
+    OWN_ADDRESS  # of the registers
     LAST_POLL  # in microseconds
     BACKLOG    # the work since the last look at the clock, or since the host last waited for the GPU
     FIRST_FREE
 
-RESERVED_REGISTERS, SHARE_OUT_REGISTER = FIRST_FREE, SHARE_OUT
+RESERVED_REGISTERS, OWN_ADDRESS_REGISTER = FIRST_FREE, OWN_ADDRESS
 
 cpdef enum Status:  # how a range of steps ended, unless it is the number of a guard
     FINISHED = -1

@@ -41,6 +41,8 @@ cdef enum:
 
 se_prepare_pool()
 
+ROUTINES = dict(parallel_for=<uintptr_t>parallel_for, poll=<uintptr_t>poll_after, gemm=<uintptr_t>call_gemm)
+
 
 cdef int poll(int64_t* r) except -1 nogil:
     """Look for Ctrl-C, unless that was done a moment ago."""
@@ -110,7 +112,7 @@ cdef class Workspace:
         for at, value in enumerate(bytecode.registers):
             self.registers[at] = value
         self.registers[THREADS] = bytecode.threads
-        self.registers[SHARE_OUT] = <uintptr_t>share_out
+        self.registers[OWN_ADDRESS] = <uintptr_t>self.registers
         self.release()
 
     def __dealloc__(self):
@@ -245,8 +247,9 @@ cdef class Workspace:
                 r[i.target] = self.reserve(<const Request*>&r[i.b], r[i.a])
             elif i.opcode == READ:
                 read_scalar(<const Place*>&r[i.a], self.memory.is_host, &r[i.target])
-            elif i.opcode == KERNEL:
-                share_out(<se_task><uintptr_t>r[i.a], r, r[i.b], r[i.b + 1], r[i.b + 2])
+            elif i.opcode == CALL:
+                if (<entry><uintptr_t>r[i.a])(&r[i.b], 0, 1, 0, 1) == INTERRUPTED:
+                    return -1
                 self.launches += i.c
             elif i.opcode == GEMM:
                 multiply(<const Gemm*>&r[i.a], r)

@@ -14,7 +14,7 @@ import scanengine.tensor
 ROOT = Path(scanengine.__file__).parent
 LAYERS = [
     {"_startup"},
-    {"_config", "_locks", "_world"},
+    {"_config", "_dump", "_locks", "_world"},
     {"perform"},
     {"graph"},
     {"ops"},
@@ -25,6 +25,7 @@ LAYERS = [
     {"sampling"},
     {"passes"},
     {"lowering"},
+    {"loopir"},
     {"cpu"},
     {"gpu"},
     {"runtime"},

@@ -1,37 +1,63 @@
-"""The CPU's instructions: calls of kernels, of step functions and of the BLAS."""
+"""The CPU's instructions: calls of compiled functions and of the BLAS."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from scanengine.cpu import blas
-from scanengine.cpu.functions import Module
-from scanengine.cpu.sharing import ROWS_OF_A_TILE, bands_of, has_long_rows, share_of, shared_work
-from scanengine.graph.sizes import Size, at_most, total
+from scanengine.graph.sizes import Atom, Size, at_most, leaves, total
+from scanengine.loopir import ir
+from scanengine.loopir.lower import loop_function, work_function
+from scanengine.loopir.matmul import blas_layout
+from scanengine.loopir.outline import rebased
+from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split, least_tiles, tiles_the_batch
+from scanengine.loopir.pipeline import optimise
+from scanengine.loopir.walk import assigned_in, free_in
+from scanengine.lowering import program
 from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Loop, Pack, Product, Reserve, flattened, is_float_work, work_of
-from scanengine.lowering.views import Buffer, Variable, View
-from scanengine.perform import Opcode
-
-_ROWS_FOR_WEIGHTS = [(1 << 16, 0), (1 << 20, ROWS_OF_A_TILE), (1 << 62, 32)]
-"""The rows that a thread needs to make up for reading all the weights itself, as they outgrow its caches."""
+from scanengine.lowering.program import (
+    Fail,
+    Loop,
+    Pack,
+    Product,
+    Reserve,
+    Statement,
+    flattened,
+    is_float_work,
+    work_of,
+)
+from scanengine.lowering.views import Buffer, Variable
+from scanengine.perform import OWN_ADDRESS_REGISTER, Opcode
 
 
 class CpuAssembler(Assembler):
-    def __init__(
-        self, slots: Mapping[Buffer, int], threads: int, vector_bytes: int, *, profile: bool
-    ) -> None:
+    def __init__(self, slots: Mapping[Buffer, int], target: Target, *, profile: bool) -> None:
         super().__init__(slots, profile=profile)
-        self.module = Module(self, threads, vector_bytes)
+        self.target = target
+        self.callees: dict[ir.Function | ir.Routine, Variable] = {}
+        """The code that the program calls, and the variable that is to hold the address of each."""
+        self.atoms[ir.REGISTERS.address] = OWN_ADDRESS_REGISTER
+
+    def _address(self, callee: ir.Function | ir.Routine) -> Size:
+        return self.callees.setdefault(callee, Variable()).size
+
+    def _record_for(self, function: ir.Function, offsets: Mapping[Buffer, Size]) -> int:
+        def field(parameter: ir.Parameter) -> Size:
+            if isinstance(parameter, Buffer):
+                return parameter.address.size + offsets.get(parameter, 0) * parameter.dtype.itemsize
+            return parameter.size if isinstance(parameter, Atom) else self._address(parameter)
+
+        return self.record(map(field, free_in(function)))
 
     def work(self, statement: Kernel | Product | Pack) -> None:
         if isinstance(statement, Product) and not statement.is_packed:
             self._gemm(statement)
             return
-        function, share = self.module.task(statement), self.record(share_of(statement))
-        self.emit(Opcode.KERNEL, 0, function, share, is_float_work(statement))
+        function, offsets = rebased(work_function(statement, self.target))
+        function = optimise(function, self.target)
+        record = self._record_for(function, offsets)
+        self.emit(Opcode.CALL, 0, self.size(self._address(function)), record, is_float_work(statement))
 
     def _gemm(self, product: Product) -> None:
         a, b, c = product.a, product.b, product.result
@@ -41,44 +67,60 @@ class CpuAssembler(Assembler):
             super().loop(Loop(at, c.shape[0], [one], product.origin, "batch"))
             return
         dtype = c.source.dtype
-        fields = [blas.gemm_address(dtype), dtype.itemsize, *c.shape, a.shape[1], *_matrix(a), *_matrix(b)]
-        self.emit(Opcode.GEMM, 0, self.record([*fields, *_matrix(c)[:2], 0]))
+        head = [self._address(ir.Routine("blas", dtype)), dtype.itemsize, *c.shape, a.shape[1]]
+        matrices = [a.address, *blas_layout(a), b.address, *blas_layout(b), c.address, blas_layout(c)[0]]
+        self.emit(Opcode.GEMM, 0, self.record([*head, *matrices, 0]))
 
     def why_not_compiled(self, loop: Loop) -> str | None:
         for statement in flattened(loop.body):
-            if isinstance(statement, Loop):
-                return "it holds another loop"
             if isinstance(statement, Reserve):
                 return "its sizes change from step to step"
-            if isinstance(statement, Product) and not statement.is_packed:
-                return "it calls the BLAS"
+            if isinstance(statement, Loop) and self._needs_threads(statement):
+                return "a loop inside it is divided among threads"
         return "it is being profiled" if self.profile else None
 
-    def divides_rows(self, loop: Loop) -> bool:
-        """Not if each thread would read all of large weights for just a row or two, or a row is too long."""
-        if loop.rows is None or self.module.threads == 1 or has_long_rows(loop):
-            return False
-        weights = total(each.b.buffer.count for each in loop.body if isinstance(each, Product))
-        enough = next(rows for most, rows in _ROWS_FOR_WEIGHTS if not at_most(most + 1, weights))
-        return not at_most(loop.rows + 1, enough * self.module.threads)
+    def _needs_threads(self, loop: Loop) -> bool:
+        is_short = at_most(loop.count * work_of(loop.body), 2 * KERNEL_GRAIN.least)
+        return not is_short and (tiles_the_batch(loop, self.target) or self._meets_every_step(loop))
+
+    def _meets_every_step(self, loop: Loop) -> bool:
+        """Whether threads share just packed products, with results that their number cannot change."""
+        work = (each for each in flattened(loop.body) if isinstance(each, Kernel | Product))
+        shared = [each for each in work if is_split(each, self.target)]
+        are_products = bool(shared) and all(isinstance(each, Product) and each.is_packed for each in shared)
+        return self.target.threads > 1 and are_products
 
     def loop(self, loop: Loop) -> None:
         if self.why_not_compiled(loop):
             super().loop(loop)
             return
-        by_rows = self.divides_rows(loop)
-        kernels = sum(map(is_float_work, flattened(loop.body)))
-        work = work_of(loop.body) + 1
-        shared = [] if by_rows else shared_work(loop, self.module.threads)
-        meets = self.module.threads > 1 and bool(shared) and all(isinstance(each, Product) for each in shared)
-        rows, bands = (loop.rows or 1, bands_of(loop)) if by_rows else (1, 1)
-        steps = self.record([0, loop.count, work, kernels, rows, bands, int(meets)])
-        self.emit(Opcode.ADD, steps, self.module.steps(loop, by_rows=by_rows), self.constant(0))
-        self.emit(Opcode.STEPS, 0, steps)
+        function = optimise(loop_function(loop, self.target, self._failing), self.target)
+        record = self._record_for(function, {})
+        tiles = (loop.rows or 1, least_tiles(loop)) if function.private else (1, 1)
+        meets = not function.private and self._meets_every_step(loop)
+        counts = [loop.count, work_of(loop.body) + 1, _launches(loop.body), *tiles, int(meets)]
+        self.emit(Opcode.STEPS, 0, self.record([self._address(function), record, *counts]))
+        assigned = assigned_in(function.body)
+        for register, parameter in enumerate(free_in(function), record):
+            if isinstance(parameter, Atom) and parameter in assigned:
+                self.emit(Opcode.ADD, self.register(parameter), register, self.constant(0))
+
+    def _failing(self, guard: Fail) -> tuple[int, Sequence[int]]:
+        number = self.failing(guard)
+        return number, self.failures[number].registers
 
 
-def _matrix(view: View) -> list[Size]:
-    """The address, the leading stride and whether it is transposed, as the BLAS takes a matrix."""
-    is_transposed = not view.has_unit_stride(1)
-    stride = 0 if view.shape[is_transposed] == 1 else view.strides[is_transposed]
-    return [view.address, stride, int(is_transposed)]
+def _launches(step: Sequence[Statement], changing: frozenset[Atom] = frozenset()) -> Size:
+    """Those of one step, in all its branches. An inner loop whose length changes counts for one step."""
+    inner = [each for each in flattened(step) if isinstance(each, Loop)]
+    changing = changing.union(program.assigned_in(step), (each.counter for each in inner))
+
+    def of(statement: Statement) -> Size:
+        if not isinstance(statement, program.If | Loop):
+            return int(is_float_work(statement))
+        is_counted = isinstance(statement, Loop) and changing.isdisjoint(leaves([statement.count]))
+        return total(map(of, statement.body)) * (
+            statement.count if isinstance(statement, Loop) and is_counted else 1
+        )
+
+    return total(map(of, step))

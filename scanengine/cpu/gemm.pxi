@@ -90,3 +90,13 @@ cdef int multiply(const Gemm* g, int64_t* r) except -1 nogil:
         first, second = block_of(g, 0, g.m, 0, g.n, 0, half), block_of(g, 0, g.m, 0, g.n, half, g.k)
     multiply(&first, r)
     return multiply(&second, r)
+
+
+cdef int call_gemm(int64_t* r, int64_t function, int64_t itemsize, int64_t m, int64_t n, int64_t k,
+                   int64_t a, int64_t a_stride, int64_t a_is_transposed,
+                   int64_t b, int64_t b_stride, int64_t b_is_transposed,
+                   int64_t c, int64_t c_stride) except -1 nogil:
+    cdef Gemm g = Gemm(
+        function, itemsize, m, n, k, a, a_stride, a_is_transposed,
+        b, b_stride, b_is_transposed, c, c_stride, 0)
+    return multiply(&g, r)

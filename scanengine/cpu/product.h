@@ -18,8 +18,7 @@
 
 typedef T vector __attribute__((vector_size(SE_VECTOR_BYTES), aligned(sizeof(T)), may_alias));
 
-void se_pack(i64 k, i64 n, const T *b, i64 row_stride, i64 column_stride, T *packed, int part,
-                          int parts) {
+void se_pack(i64 k, i64 n, const T *b, i64 row_stride, i64 column_stride, T *packed, i64 part, i64 parts) {
     const i64 panels = (n + WIDTH - 1) / WIDTH;
     for (i64 panel = panels * part / parts; panel < panels * (part + 1) / parts; panel++) {
         const i64 columns = se_min(WIDTH, n - panel * WIDTH);
@@ -115,7 +114,7 @@ enum { BLOCK_ROWS = 8 * SE_TILE_ROWS, BLOCK_DEPTH = 4096 / sizeof(T) };
 /* c = a @ b for this part's share of the columns, or of the rows where the columns are too few.
  * Odd steps take the panels backwards, and so begin with those that are still in the cache. */
 void se_product(i64 m, i64 n, i64 k, const T *a, i64 a_stride, const T *packed, T *c, i64 c_stride, i64 step,
-                int part, int parts) {
+                i64 part, i64 parts) {
     const i64 panels = (n + WIDTH - 1) / WIDTH, blocks = (m + BLOCK_ROWS - 1) / BLOCK_ROWS;
     i64 first = 0, end = panels, first_block = 0, end_block = blocks;
     if (parts > panels && blocks > panels)

@@ -1,22 +1,30 @@
 # Dividing the CPU's work among threads: kernels and compiled loops.
 # Long work is also divided in time, into rounds, between which the executor looks for Ctrl-C.
+#
+# Note [Calling compiled code]
+#     A function's arguments lie in a record of int64, in the order of `free_in` (loopir/walk.py):
+#     integers, and the addresses of buffers and of the code that it calls. So its text names no
+#     register, and equal work is one function. An `entry` leaves the variables that it has changed
+#     in its record, and returns a Status. A routine of the executor takes the registers first, and
+#     returns 0 unless Ctrl-C has set an exception.
 
 cdef enum:
     # The least work, in scalar operations, that pays for handing it to another thread.
     STEPS_GRAIN = 100_000
     # The most that one thread does in a round.
     RANGE_WORK = 200_000_000
-    MAX_PARTS = 1024
+    MOST_PARTS = 1024
+    POLL_WORK = 600_000
     TRIAL_STEPS = 12
 
-MAX_KERNEL_PARTS = MAX_PARTS
+MAX_PARTS = MOST_PARTS
 
 cdef double RANGE_SECONDS = 0.01  # so short that steps may become much slower, as on subnormal numbers
 
-ctypedef int (*step_function)(int64_t* r, int64_t begin, int64_t end, int part, int parts) noexcept nogil
+ctypedef int (*entry)(int64_t* record, int64_t begin, int64_t end, int part, int parts) noexcept nogil
 
 cdef struct Steps:
-    int64_t function, count
+    int64_t function, record, count
     int64_t work, kernels  # of one step
     int64_t rows  # how many rows the threads may divide; 1 if they are not independent
     int64_t bands  # how many parts of the rows one step needs, for Ctrl-C
@@ -48,7 +56,7 @@ cdef int in_rounds(se_task task, const void* context, int threads, double parts,
     if parts <= threads:
         se_parallel(task, context, threads)
         return 0
-    cdef int rounds = <int>max(min(parts / threads + 1, MAX_PARTS // threads), 1)
+    cdef int rounds = <int>max(min(parts / threads + 1, MOST_PARTS // threads), 1)
     cdef Round now = Round(task, context, 0, rounds * threads)
     while now.first < now.parts:
         se_parallel(do_part, &now, threads)
@@ -57,20 +65,25 @@ cdef int in_rounds(se_task task, const void* context, int threads, double parts,
     return 0
 
 
-cdef int share_out(se_task task, int64_t* r, int64_t work, int64_t grain, int64_t most) except -1 nogil:
-    """Run a kernel or a product in parts whose work lies between `grain` and `most`, as far as it can."""
-    in_rounds(task, r, parts_for(work, grain, r[THREADS]), <double>work / most, r)
-    r[BACKLOG] += min(work, most)  # counted here, since a step's sizes may change as the loop goes on
-    if r[BACKLOG] > most // 64:
+cdef int poll_after(int64_t* r, int64_t work) except -1 nogil:
+    r[BACKLOG] += work
+    if r[BACKLOG] > POLL_WORK:
         r[BACKLOG] = 0
         poll(r)
     return 0
 
 
+cdef int parallel_for(int64_t* r, se_task task, const void* record, int64_t work, int64_t least,
+                      int64_t most) except -1 nogil:
+    """Run `task` in parts whose work lies between `least` and `most`, as far as it can."""
+    in_rounds(task, record, parts_for(work, least, r[THREADS]), <double>work / most, r)
+    return poll_after(r, <int64_t>min(<double>work / most * 64 * POLL_WORK, 2 * POLL_WORK))
+
+
 cdef void advance(const void* context, int part, int parts) noexcept nogil:
     cdef Range* span = <Range*>context
-    cdef int status = (<step_function><uintptr_t>span.loop.function)(
-        span.registers, span.begin, span.end, part, parts)
+    cdef int status = (<entry><uintptr_t>span.loop.function)(
+        &span.registers[span.loop.record], span.begin, span.end, part, parts)
     if status != FINISHED:  # only a loop that is not divided can stop or fail
         span.status = status
 

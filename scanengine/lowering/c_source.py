@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import resources
 
@@ -69,42 +70,58 @@ def call(function: str, dtype: DType, *operands: str) -> str:
     return FUNCTIONS[function].c_for(dtype.kind).format(*operands, **names)
 
 
+def converted(operand: str, given: DType, wanted: DType) -> str:
+    # Through a signed integer, a negative float wraps round as it does in NumPy.
+    wraps = given.kind == "f" and wanted.kind in "iu" and wanted.name not in ("int32", "uint64")
+    return f"({value_type(wanted)}){'(i64)' if wraps else ''}{operand}"
+
+
 class Writer:
     """Lines of C, and the names of the atoms and buffers that are in scope."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._names: list[dict[Atom, str]] = [{}]
+        self._names: ChainMap[Atom, str] = ChainMap()
+        self._formulas: list[Formula] = []
         self._count = 0
 
     def text(self) -> str:
         return "\n".join(self._lines) + "\n"
 
     def line(self, text: str) -> None:
-        self._lines.append("    " * (len(self._names) - 1) + text)
+        self._lines.append("    " * (len(self._names.maps) - 1) + text)
 
     @contextmanager
     def braces(self, head: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
-        self._names.append(dict(self._names[-1]))
+        self._names = self._names.new_child()
         yield
-        self._names.pop()
+        self._names = self._names.parents
         self.line("}")
 
     def bind(self, atom: Atom, prefix: str = "s") -> str:
         """A new name for `atom`, until the closing brace."""
         self._count += 1
-        self._names[-1][atom] = f"{prefix}{self._count}"
-        return self._names[-1][atom]
+        self._names[atom] = f"{prefix}{self._count}"
+        return self._names[atom]
 
     def name(self, atom: Atom) -> str:
-        return self._names[-1][atom]
+        return self._names[atom]
 
     def define(self, sizes: Iterable[Size]) -> None:
         """Compute the formulas in `sizes` that have no name yet."""
-        for formula in formulas_in(sizes, skip=self._names[-1].__contains__):
+        for formula in formulas_in(sizes, skip=self._names.__contains__):
+            self._formulas.append(formula)
             expression = self._formula(formula)
             self.line(f"const i64 {self.bind(formula)} = {expression};")
+
+    def forget_formulas(self, changed: Collection[Atom] | None = None) -> None:
+        """Drop the names of the formulas that read an atom that has `changed`, or by default of all."""
+        stale = [x for x in self._formulas if changed is None or any(leaf in changed for leaf in x.leaves)]
+        self._formulas = [x for x in self._formulas if x in self._names and x not in stale]
+        for names in self._names.maps:
+            for formula in stale:
+                names.pop(formula, None)
 
     def _formula(self, formula: Formula) -> str:
         arguments = [self.size(each) for each in formula.arguments]
@@ -181,12 +198,9 @@ class KernelBody:
     def _apply(self, instruction: Apply) -> str:
         operands = [f"v{operand}" for operand in instruction.operands]
         given, wanted = self.kernel.instructions[instruction.operands[-1]].dtype, instruction.dtype
-        expression = call(instruction.function, given, *operands)
         if instruction.function == "cast":
-            # Through a signed integer, a negative float wraps round as it does in NumPy.
-            wraps = given.kind == "f" and wanted.kind in "iu" and wanted.name not in ("int32", "uint64")
-            expression = f"({value_type(wanted)}){'(i64)' if wraps else ''}{expression}"
-        return expression
+            return converted(operands[0], given, wanted)
+        return call(instruction.function, given, *operands)
 
     def _index(self, access: Access) -> str:
         size = self._writer.size

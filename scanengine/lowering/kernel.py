@@ -104,9 +104,7 @@ class Kernel:
     @property
     def work(self) -> Size:
         """A rough count of scalar operations."""
-        costs = (
-            _COSTS.get(each.function, 12) if isinstance(each, Apply) else 1 for each in self.instructions
-        )
+        costs = (cost_of_function(x.function) if isinstance(x, Apply) else 1 for x in self.instructions)
         return product(self.shape) * (sum(costs) + len(self.stores))
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Kernel:
@@ -170,3 +168,7 @@ class Kernel:
 
 _CHEAP = "add subtract multiply negative absolute maximum minimum where cast and or xor invert"
 _COSTS = dict.fromkeys([*_CHEAP.split(), "equal", "not_equal", "less", "less_equal"], 1) | {"divide": 4}
+
+
+def cost_of_function(function: str) -> int:
+    return _COSTS.get(function, 12)

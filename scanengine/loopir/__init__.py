@@ -1,0 +1,1 @@
+"""The loop IR: explicit loops, loads and stores, between kernels and C."""

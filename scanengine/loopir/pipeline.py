@@ -1,0 +1,26 @@
+"""The loop passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from scanengine._dump import dump
+from scanengine.loopir.ir import Function
+from scanengine.loopir.outline import outline
+from scanengine.loopir.partition import Target
+from scanengine.loopir.printer import as_text
+from scanengine.loopir.promote import promote
+from scanengine.loopir.unroll import unroll
+from scanengine.loopir.verify import verify
+from scanengine.passes.verify import is_verifying
+
+PASSES: Sequence[Callable[[Function, Target], Function]] = (unroll, promote, outline)
+
+
+def optimise(function: Function, target: Target) -> Function:
+    for each in PASSES:
+        function = each(function, target)
+        if is_verifying():
+            verify(function, f"after the pass `{each.__name__}`")
+    dump("loops.txt", lambda: as_text(function))
+    return function

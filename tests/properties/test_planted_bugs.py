@@ -10,7 +10,8 @@ from functools import partial
 import pytest
 
 import scanengine.tensor as T
-from scanengine.cpu import kernels
+from scanengine.graph.sizes import floor_divide, less, minimum, select
+from scanengine.loopir import nests
 from scanengine.lowering import products
 from scanengine.ops.product import matmul
 from scanengine.ops.slices import flip
@@ -45,26 +46,26 @@ def test_a_pass_that_pairs_the_wrong_steps_is_caught_and_named(monkeypatch):
 
 
 def drop_the_vector_tail(monkeypatch):
-    write = kernels._Loops.write
+    write = nests._Nest.emit
 
     def write_without_tail(loops):
         for axis in loops.parallel[-1:]:
             low, high = loops.ranges[axis]
-            loops.ranges[axis] = low, f"({high} > 8 ? ({high}) / 8 * 8 : {high})"
+            loops.ranges[axis] = low, select(less(8, high), floor_divide(high, 8) * 8, high)
         write(loops)
 
-    monkeypatch.setattr(kernels._Loops, "write", write_without_tail)
+    monkeypatch.setattr(nests._Nest, "emit", write_without_tail)
 
 
 def leave_a_gap_between_threads(monkeypatch):
-    divide = kernels._Loops._divide
+    divide = nests._Nest._split_axis
 
     def divide_with_gap(loops, axis, part, parts):
         divide(loops, axis, part, parts)
         low, high = loops.ranges[axis]
-        loops.ranges[axis] = f"({low} + ({part} > 0))", high
+        loops.ranges[axis] = low + minimum(part, 1), high
 
-    monkeypatch.setattr(kernels._Loops, "_divide", divide_with_gap)
+    monkeypatch.setattr(nests._Nest, "_split_axis", divide_with_gap)
 
 
 def pack_the_first_row_throughout(monkeypatch):
@@ -77,15 +78,16 @@ def pack_the_first_row_throughout(monkeypatch):
 
 
 def stop_after_the_first_tile(monkeypatch):
-    blocks = kernels._Loops._blocks
+    blocks = nests._Nest._in_blocks
 
     @contextmanager
     def first_block(loops, axis, size):
+        low, high = loops.ranges[axis]
+        loops.ranges[axis] = low, minimum(low + size, high)
         with blocks(loops, axis, size):
             yield
-            loops.out.line("break;")
 
-    monkeypatch.setattr(kernels._Loops, "_blocks", first_block)
+    monkeypatch.setattr(nests._Nest, "_in_blocks", first_block)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ sys.path.insert(0, str(REPOSITORY))
 
 import scanengine as se  # noqa: E402
 import scanengine.tensor as T  # noqa: E402
-from benchmarks.race import Module  # noqa: E402
+from benchmarks.workloads.workload import Module  # noqa: E402
 from scanengine import nn  # noqa: E402
 from scanengine.gpu.backend import CudaBackend  # noqa: E402
 from scanengine.gpu.device import open_device  # noqa: E402

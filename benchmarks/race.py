@@ -1,237 +1,50 @@
 """Race scanengine against its peers on the same work, each in a process of its own.
 
-    python benchmarks/race.py [WORKLOAD ...] [--who a,b] [--need RATIO] [--rounds N] [--sizes T,B,I,H]
-                              [--chart FILE.svg]
-
 Prints best warm times and `fastest peer / scanengine`. Every contender's numbers are
-compared with the first peer's, by a random projection. A wrong answer or a crash voids the race.
+compared with the first peer's, by a random projection. A wrong answer or a crash makes the ratio 0.
 "first" is the time to the first result, imports and compilation included; scanengine starts each
 round with an empty cache. The megabytes are the process's peak resident size.
 """
 
 import argparse
 import json
+import math
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
+from workloads import CELLS, FIELD, GROUPS, make
+from workloads.workload import Run
 
-Sizes = Sequence[int]
-Arrays = list[np.ndarray]
-Run = Callable[[], Any]
-
-# name: (cell, with gradient, (steps, batch, input width, hidden width))
-WORKLOADS = {
-    "lstm-stream": ("lstm", False, (1000, 1, 64, 128)),
-    "lstm-infer": ("lstm", False, (100, 32, 128, 256)),
-    "lstm-train": ("lstm", True, (100, 32, 128, 256)),
-    "gru-train": ("gru", True, (100, 32, 128, 256)),
-    "lnlstm-train": ("lnlstm", True, (200, 8, 32, 64)),
-    "garch-grad": ("garch", True, (100_000, 0, 0, 0)),
-    "hmm-grad": ("hmm", True, (10_000, 0, 0, 16)),
-}
-PEERS = ("jax", "torch", "onnxruntime")  # `--who` also takes pytensor: far behind, and slow to compile
+ONLY_IF_NAMED = ("pytensor",)  # far behind, and slow to compile
 
 
-def arguments(cell: str, steps: int, batch: int, width: int, hidden: int) -> Arrays:
-    """The sequence first, then the parameters."""
-    rng = np.random.default_rng(0)
-    if cell == "garch":
-        return [rng.normal(size=steps), np.array([0.1, 0.1, 0.8])]
-    if cell == "hmm":
-        return [-rng.random((steps, hidden)), np.log(rng.dirichlet(np.ones(hidden), hidden))]
-    gates = (3 if cell == "gru" else 4) * hidden
-    shapes = [(steps, batch, width), (width, gates), (hidden, gates), (gates,)]
-    scales = [1, width**-0.5, hidden**-0.5, 0.1]
-    return [(rng.normal(size=s) * k).astype("float32") for s, k in zip(shapes, scales, strict=True)]
+class Result(NamedTuple):
+    best: float
+    first: float
+    peak: float
+    norms: list[float]
+    marks: list[float]
+    """A random projection of each result."""
+
+    def agrees_with(self, reference: "Result", tolerance: float) -> bool:
+        rows = zip(self.marks, reference.marks, reference.norms, strict=True)
+        return all(abs(mark - wanted) <= tolerance * norm for mark, wanted, norm in rows)
+
+    def __str__(self) -> str:
+        return f"{self.best * 1e3:.2f} ms (first {self.first:.1f} s, {self.peak:.0f} MB)"
 
 
-def recurrence(cell: str, xp: Any, hidden: int) -> Callable[..., list[Any]]:
-    """The step as a user writes it, `(x, *state, *params) -> state`, for any array module."""
-
-    def norm(v: Any) -> Any:
-        v = v - xp.mean(v)
-        return v / xp.sqrt(xp.mean(v * v) + 1e-5) / 4  # a small gain keeps the gradient tame
-
-    def gates(z: Any, n: int) -> list[Any]:
-        return [z[:, k * hidden : (k + 1) * hidden] for k in range(n)]
-
-    def lstm(x: Any, h: Any, c: Any, w: Any, u: Any, b: Any, norm: Any = lambda v: v) -> list[Any]:
-        i, f, g, o = gates(norm(x @ w) + norm(h @ u) + b, 4)
-        c = xp.sigmoid(f) * c + xp.sigmoid(i) * xp.tanh(g)
-        return [xp.sigmoid(o) * xp.tanh(norm(c)), c]
-
-    def gru(x: Any, h: Any, w: Any, u: Any, b: Any) -> list[Any]:
-        (xr, xz, xn), (hr, hz, hn) = gates(x @ w + b, 3), gates(h @ u, 3)
-        z = xp.sigmoid(xz + hz)
-        return [(1 - z) * xp.tanh(xn + xp.sigmoid(xr + hr) * hn) + z * h]
-
-    return {
-        "lstm": lstm,
-        "lnlstm": lambda *a: lstm(*a, norm=norm),
-        "gru": gru,
-        "garch": lambda r, s, p: [p[0] + p[1] * r * r + p[2] * s],
-        "hmm": lambda e, a, m: [xp.logsumexp(a[:, None] + m) + e],
-    }[cell]
-
-
-def initial(cell: str, batch: int, hidden: int) -> Arrays:
-    if cell == "garch":
-        return [np.array(1.0)]
-    if cell == "hmm":
-        return [np.zeros(hidden)]
-    return [np.zeros((batch, hidden), "float32") for _ in range(1 if cell == "gru" else 2)]
-
-
-def cost(cell: str, xp: Any, x: Any, states: Any) -> Any:
-    if cell == "garch":
-        return (xp.log(states[:-1]) + x[1:] * x[1:] / states[:-1]).sum()
-    return xp.logsumexp(states[-1]) if cell == "hmm" else (states * states).sum()
-
-
-class Module:
-    """An array module with `mean` over the last axis, kept, and `logsumexp` over the first."""
-
-    def __init__(self, base: Any, **extra: Any) -> None:
-        self.base = base
-        self.__dict__.update(extra)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.base, name)
-
-
-def symbolic(se: Any, tt: Any, cell: str, train: bool, sizes: Sizes, args: Arrays) -> Run:
-    xp = Module(
-        tt, mean=lambda v: v.mean(axis=-1, keepdims=True), logsumexp=lambda v: tt.logsumexp(v, axis=0)
-    )
-    x = tt.tensor(name="x", shape=args[0].shape, dtype=str(args[0].dtype))
-    params = [tt.tensor(name="p", shape=a.shape, dtype=str(a.dtype)) for a in args[1:]]
-    start = [tt.constant(s) for s in initial(cell, sizes[1], sizes[3])]
-    out, _ = se.scan(recurrence(cell, xp, sizes[3]), sequences=[x], outputs_info=start, non_sequences=params)
-    states = out[0] if isinstance(out, (list, tuple)) else out
-    loss = cost(cell, xp, x, states)
-    f = se.function([x, *params], [loss, *se.grad(loss, params)] if train else [states])
-    return lambda: f(*args)
-
-
-def build_scanengine(*job: Any) -> Run:
-    import scanengine as se
-    import scanengine.tensor as tt
-
-    return symbolic(se, tt, *job)
-
-
-def build_pytensor(*job: Any) -> Run:
-    import pytensor
-    import pytensor.tensor as tt
-
-    pytensor.config.floatX = str(job[-1][0].dtype)
-    return symbolic(pytensor, tt, *job)
-
-
-def build_jax(cell: str, train: bool, sizes: Sizes, args: Arrays) -> Run | None:
-    import jax
-    import jax.numpy as jnp
-
-    jax.config.update("jax_enable_x64", args[0].dtype == np.float64)
-    xp = Module(
-        jnp,
-        sigmoid=jax.nn.sigmoid,
-        mean=lambda v: v.mean(-1, keepdims=True),
-        logsumexp=lambda v: jax.nn.logsumexp(v, 0),
-    )
-    step = recurrence(cell, xp, sizes[3])
-
-    def states(params: Any, x: Any) -> Any:
-        def body(state: Any, xt: Any) -> Any:
-            state = step(xt, *state, *params)
-            return state, state[0]
-
-        return jax.lax.scan(body, [jnp.asarray(s) for s in initial(cell, sizes[1], sizes[3])], x)[1]
-
-    f = jax.jit(jax.value_and_grad(lambda p, x: cost(cell, xp, x, states(p, x))) if train else states)
-    x, *params = map(jnp.asarray, args)
-    return lambda: jax.tree.leaves(jax.block_until_ready(f(params, x)))
-
-
-def build_torch(cell: str, train: bool, sizes: Sizes, args: Arrays) -> Run | None:
-    """The fused layer where PyTorch has one, else the eager loop."""
-    import torch
-
-    if cell in ("garch", "hmm"):
-        return None  # seconds a call
-    xp = Module(torch, mean=lambda v: v.mean(-1, keepdim=True))
-    x, *params = map(torch.from_numpy, args)
-    if cell == "lnlstm":
-        step = recurrence(cell, xp, sizes[3])
-        params = [p.requires_grad_() for p in params]
-
-        def states() -> Any:
-            state, out = [torch.from_numpy(s) for s in initial(cell, sizes[1], sizes[3])], []
-            for xt in x:
-                state = step(xt, *state, *params)
-                out.append(state[0])
-            return torch.stack(out)
-    else:
-        layer = (torch.nn.LSTM if cell == "lstm" else torch.nn.GRU)(sizes[2], sizes[3])
-        w, u, b = params
-        layer.load_state_dict(
-            {"weight_ih_l0": w.T, "weight_hh_l0": u.T, "bias_ih_l0": b, "bias_hh_l0": 0 * b}
-        )
-        params = [layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0]
-
-        def states() -> Any:
-            return layer(x)[0]
-
-    def run() -> list[Any]:
-        with torch.set_grad_enabled(train):
-            if not train:
-                return [states()]
-            loss = cost(cell, xp, x, states())
-            grads = torch.autograd.grad(loss, params)
-            return [loss.detach(), *(g if cell == "lnlstm" else g.t() for g in grads)]
-
-    return run
-
-
-def build_onnxruntime(cell: str, train: bool, sizes: Sizes, args: Arrays) -> Run | None:
-    if train or cell != "lstm":
-        return None
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
-
-    x, w, u, b = args
-
-    def iofc(m: np.ndarray) -> np.ndarray:
-        i, f, g, o = np.split(m, 4)
-        return np.concatenate([i, o, f, g])[None]
-
-    weights = {"W": iofc(w.T), "R": iofc(u.T), "B": np.concatenate([iofc(b), 0 * iofc(b)], 1)}
-    graph = helper.make_graph(
-        [helper.make_node("LSTM", ["X", "W", "R", "B"], ["Y"], hidden_size=sizes[3])],
-        "lstm",
-        [helper.make_tensor_value_info("X", TensorProto.FLOAT, x.shape)],
-        [helper.make_tensor_value_info("Y", TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(v, k) for k, v in weights.items()],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    return lambda: session.run(None, {"X": x})
-
-
-def contend(who: str, name: str, other: str) -> dict[str, Any] | None:
-    cell, train, sizes = WORKLOADS[name]
-    sizes = [int(n) for n in other.split(",")] if other else sizes
+def contend(prepare: Callable[[], Run]) -> Result:
     began = time.perf_counter()
-    run = globals()[f"build_{who}"](cell, train, sizes, arguments(cell, *sizes))
-    if run is None:
-        return None
+    run = prepare()
     values = [np.asarray(r, "float64").ravel() for r in run()]
     first = time.perf_counter() - began
     norms = [float(np.sqrt((v * v).sum())) for v in values]
@@ -242,38 +55,46 @@ def contend(who: str, name: str, other: str) -> dict[str, Any] | None:
         run()
         times.append(time.perf_counter() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return {"best": min(times), "first": first, "peak": peak, "norms": norms, "marks": marks}
+    return Result(min(times), first, peak, norms, marks)
 
 
-def race(name: str, who: Sequence[str], rounds: int, other: str) -> float:
+def contenders(name: str) -> list[str]:
+    return list(make(name))
+
+
+def in_a_process(who: str, name: str, options: argparse.Namespace) -> Result | None:
+    """None if it failed."""
+    command = [sys.executable, __file__, name, "--one", who, "--scale", str(options.scale)]
+    command += ["--sizes", ",".join(map(str, options.sizes))]
     env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-    results, void = {}, False
-    for _ in range(rounds):
-        for w in who:
-            command = [sys.executable, __file__, "--one", w, name, "--sizes", other]
-            with tempfile.TemporaryDirectory() as cache:
-                env.update(SCANENGINE_FLAGS=f"device=cpu,cache_dir={cache}", JAX_PLATFORMS="cpu")
-                done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
-            if done.returncode:
-                print(f"  {w} failed: {done.stderr.strip().splitlines()[-1:]}")
-                void = True
-            elif (r := json.loads(done.stdout.splitlines()[-1])) and r["best"] < results.get(
-                w, {"best": 1e9}
-            )["best"]:
-                results[w] = r
-    reference = next(iter(results.values()), None)
-    for w, r in results.items():
-        if not np.all(
-            np.abs(np.subtract(r["marks"], reference["marks"])) <= 1e-3 * np.array(reference["norms"])
-        ):
-            print(f"  {w} is wrong: {r['marks']} against {reference['marks']}")
+    with tempfile.TemporaryDirectory() as cache:
+        env.update(SCANENGINE_FLAGS=f"device=cpu,cache_dir={cache}", JAX_PLATFORMS="cpu")
+        done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    if done.returncode:
+        print(f"  {who} failed: {done.stderr.strip().splitlines()[-1:]}")
+        return None
+    return Result(**json.loads(done.stdout.splitlines()[-1]))
+
+
+def race(name: str, options: argparse.Namespace) -> float:
+    # A child's peak resident size starts from its parent's, so this process makes no workload.
+    with ProcessPoolExecutor(1) as helper:
+        offered = helper.submit(contenders, name).result()
+    entered = [x for x in offered if (x in options.who if options.who else x not in ONLY_IF_NAMED)]
+    results: dict[str, Result] = {}
+    void = False
+    for who in entered * options.rounds:
+        if result := in_a_process(who, name, options):
+            results[who] = min(result, results.get(who, result))
+        void |= result is None
+    for who, result in results.items():
+        reference = next(iter(results.values()))
+        if not result.agrees_with(reference, 1e-3 if name in CELLS else 2e-3):
+            print(f"  {who} is wrong: {result.marks} against {reference.marks}")
             void = True
-    row = "  ".join(
-        f"{w} {r['best'] * 1e3:.2f} ms (first {r['first']:.1f} s, {r['peak']:.0f} MB)"
-        for w, r in results.items()
-    )
+    row = "  ".join(f"{who} {result}" for who, result in results.items())
     ours = results.pop("scanengine", None)
-    ratio = min(r["best"] for r in results.values()) / ours["best"] if ours and results and not void else 0
+    ratio = min(results.values()).best / ours.best if ours and results and not void else 0
     print(f"{name}: x{ratio:.2f}  {row}", flush=True)
     return ratio
 
@@ -291,23 +112,47 @@ def draw(ratios: dict[str, float], path: str) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
+def parse() -> argparse.Namespace:
+    def words(text: str) -> list[str]:
+        return text.split(",") if text else []
+
+    def integers(text: str) -> list[int]:
+        return [int(word) for word in words(text)]
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, known = parser.add_argument, [*GROUPS, *CELLS, *FIELD]
+    add("workloads", nargs="*", help=f"by default all; any of {', '.join(known)}")
+    add("--who", type=words, default=[], metavar="A,B", help="by default all contenders but pytensor")
+    add("--rounds", type=int, default=2, help="processes for each contender")
+    add("--scale", type=float, default=1, help="multiplies the widths, to give awkward sizes")
+    add("--sizes", type=integers, default=[], metavar="T,B,I,H", help="steps, batch and widths of the cells")
+    add("--need", type=float, default=0, metavar="RATIO", help="fail if any ratio is less")
+    add("--mean", type=float, default=0, metavar="RATIO", help="fail if their geometric mean is less")
+    add("--chart", metavar="FILE.svg", help="draw the ratios")
+    add("--one", metavar="WHO", help="run one contender in this process, and print its figures as JSON")
+    options = parser.parse_args()
+    named = options.workloads or (["cells"] if options.sizes else GROUPS)
+    options.workloads = [name for each in named for name in GROUPS.get(each, [each])]
+    if unknown := [name for name in options.workloads if name not in known]:
+        parser.error(f"there is no workload {unknown[0]}; the choices are {', '.join(known)}")
+    if options.sizes and (len(options.sizes) != 4 or not set(options.workloads) <= set(CELLS)):
+        parser.error(f"--sizes takes four numbers, and only for {', '.join(CELLS)}")
+    return options
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--who", default=",".join([*PEERS, "scanengine"]))
-    parser.add_argument("--one")
-    parser.add_argument("--need", type=float, default=0)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--sizes", default="")
-    parser.add_argument("--chart")
-    a = parser.parse_args()
-    if a.one:
-        print(json.dumps(contend(a.one, a.workloads[0], a.sizes)))
-    else:
-        ratios = {name: race(name, a.who.split(","), a.rounds, a.sizes) for name in a.workloads}
-        if a.chart:
-            draw(ratios, a.chart)
-        sys.exit(min(ratios.values()) < a.need)
+    options = parse()
+    if options.one:
+        workload = make(options.workloads[0], options.scale, options.sizes)
+        print(json.dumps(contend(workload[options.one])._asdict()))
+        return
+    ratios = {name: race(name, options) for name in options.workloads}
+    mean, worst = math.prod(ratios.values()) ** (1 / len(ratios)), min(ratios, key=ratios.__getitem__)
+    losses = sum(ratio < 1 for ratio in ratios.values())
+    print(f"geometric mean x{mean:.2f}; {losses} of {len(ratios)} lost; least x{ratios[worst]:.2f} ({worst})")
+    if options.chart:
+        draw(ratios, options.chart)
+    sys.exit(ratios[worst] < options.need or mean < options.mean)
 
 
 if __name__ == "__main__":

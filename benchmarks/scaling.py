@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import race
+from workloads import CELLS, FIELD, make
 
 import scanengine as se
 import scanengine.tensor as T
@@ -42,9 +43,8 @@ def ratio(first: Callable[[], Any], second: Callable[[], Any]) -> float:
 
 
 def workload(name: str, longer: int = 1) -> Callable[[], Any]:
-    cell, train, (steps, *rest) = race.WORKLOADS[name]
-    sizes = [steps * longer, *rest]
-    return race.build_scanengine(cell, train, sizes, race.arguments(cell, *sizes))
+    steps, *widths = CELLS[name][2]
+    return make(name, sizes=[steps * longer, *widths])["scanengine"]()
 
 
 def first() -> None:
@@ -57,7 +57,7 @@ def first() -> None:
             json.loads(subprocess.check_output(command, env=os.environ | flags).splitlines()[-1])["first"]
         )
 
-    for name in race.WORKLOADS:
+    for name in [*CELLS, *FIELD]:
         with tempfile.TemporaryDirectory() as cache:
             cold, warm, jax = (seconds(who, name, cache) for who in ("scanengine", "scanengine", "jax"))
         print(f"first result, {name}: cold {cold:.2f} s, warm {warm:.2f} s; JAX {jax:.2f} s")
@@ -104,7 +104,7 @@ def call() -> None:
 
 
 def length() -> None:
-    for name in race.WORKLOADS:
+    for name in CELLS:
         print(f"ten times the steps, {name}: x{best(workload(name, 10)) / best(workload(name)):.1f} the time")
 
 
@@ -119,7 +119,7 @@ def busy_neighbour() -> Iterator[None]:
 
 
 def threads() -> None:
-    for name in race.WORKLOADS:
+    for name in CELLS:
         runs = []
         for count in (1, 2):
             with se.config.change(threads=count):

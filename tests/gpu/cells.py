@@ -6,7 +6,8 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from benchmarks.race import Module, recurrence
+from benchmarks.workloads.cells import recurrence
+from benchmarks.workloads.workload import Module
 
 CELLS = ("lstm", "gru", "lnlstm", "garch", "hmm")
 

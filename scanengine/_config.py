@@ -56,6 +56,13 @@ def _folder(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+def _optional_folder(value: Any) -> str | None:
+    try:
+        return None if value is None or value == "None" else _folder(value)
+    except ValueError as choices:
+        raise ValueError(f"{choices}, or None") from None
+
+
 def spare_cache() -> str:
     """The user's folder among the temporary files."""
     return os.path.join(tempfile.gettempdir(), f"scanengine-{os.geteuid()}")
@@ -79,7 +86,10 @@ _SETTINGS: dict[str, tuple[_Parser, Any]] = {
     "check_finite": (_flag, False),
     "strict_dims": (_flag, False),
     "profile": (_flag, False),
+    "dump_dir": (_optional_folder, None),
 }
+PATHS = ("cache_dir", "dump_dir")
+"""They belong to this machine, so a pickle leaves them out."""
 
 
 class UnknownSettingError(AttributeError, ValueError):
@@ -118,6 +128,7 @@ class Config:
     check_finite: bool
     strict_dims: bool
     profile: bool
+    dump_dir: str | None
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         defaults = {name: default for name, (_, default) in _SETTINGS.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from scanengine._config import Config
+from scanengine._dump import dumping
 from scanengine.cpu.assemble import CpuAssembler
 from scanengine.cpu.compiler import Compiler, find_compiler
 from scanengine.cpu.libraries import build
@@ -28,12 +29,13 @@ class CpuBackend:
         self._compiler = find_compiler()
 
     def compile(self, computation: Computation, settings: Config) -> CompiledProgram:
-        machine = Machine(panel_bytes=2 * self._compiler.vector_bytes, needs_blas_layout=True)
-        program = lower_computation(
-            computation, settings, Target(product_rows=2 * partition.MATMUL_TILE_ROWS), machine
-        )
-        compiler = self._compiler if settings.optimizer == "fast_run" else self._compiler.hurried()
-        return _CpuProgram(program, compiler, settings)
+        with dumping(settings.dump_dir, "cpu"):
+            machine = Machine(panel_bytes=2 * self._compiler.vector_bytes, needs_blas_layout=True)
+            program = lower_computation(
+                computation, settings, Target(product_rows=2 * partition.MATMUL_TILE_ROWS), machine
+            )
+            compiler = self._compiler if settings.optimizer == "fast_run" else self._compiler.hurried()
+            return _CpuProgram(program, compiler, settings)
 
     def resident(self, array: Any) -> Array:
         return on_host(array)

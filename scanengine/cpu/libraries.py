@@ -31,9 +31,9 @@ def build(callees: Collection[Function | Routine], compiler: Compiler, cache_dir
     """Equal functions are compiled once. The routines of ``product.h`` are built once for all programs."""
     texts = {x: as_c(x) for x in callees if isinstance(x, Function)}
     of_text: dict[str, tuple[str, str]] = {}
-    for group in _grouped(dict.fromkeys(texts.values())):
+    for number, group in enumerate(_grouped(dict.fromkeys(texts.values()))):
         code = "\n".join(text.replace(NAME, f"se_{at}") for at, text in enumerate(group))
-        dump("code.c", code.__str__)
+        dump(f"library{number}.c", code.__str__)
         of_text |= {text: (_source(compiler, code), f"se_{at}") for at, text in enumerate(group)}
     symbols: dict[Function | Routine, tuple[str, str]] = {x: of_text[text] for x, text in texts.items()}
     addresses: dict[Function | Routine, int] = {}

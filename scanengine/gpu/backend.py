@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scanengine._config import Config
+from scanengine._dump import dump, dumping
 from scanengine.gpu.arrays import DeviceArray
 from scanengine.gpu.assemble import CudaAssembler
 from scanengine.gpu.compiler import cubin_for
@@ -34,14 +35,17 @@ class CudaBackend:
         self._device = open_device(int(name.partition(":")[2] or 0))
 
     def compile(self, computation: Computation, settings: Config) -> CompiledProgram:
-        machine = Machine(panel_bytes=None, needs_blas_layout=False)
-        program = lower_computation(computation, settings, _TARGET, machine)
-        if self._device.has_tensor_cores:
-            narrow_operands(program)
-        compiled = _CudaProgram(program, self._device, settings, {})
-        return (
-            _CudaProgram(program, self._device, settings, compiled.misfits) if compiled.misfits else compiled
-        )
+        with dumping(settings.dump_dir, "cuda"):
+            machine = Machine(panel_bytes=None, needs_blas_layout=False)
+            program = lower_computation(computation, settings, _TARGET, machine)
+            if self._device.has_tensor_cores:
+                narrow_operands(program)
+            compiled = _CudaProgram(program, self._device, settings, {})
+            return (
+                _CudaProgram(program, self._device, settings, compiled.misfits)
+                if compiled.misfits
+                else compiled
+            )
 
     def resident(self, array: Any) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.ordinal == self._device.ordinal:
@@ -62,6 +66,7 @@ class _CudaProgram(CompiledProgram):
         self._cuda = CudaAssembler(slots, device, refused, profile=settings.profile)
         super().__init__(program, slots, self._cuda)
         if self._cuda.launches:
+            dump("kernels.cu", self._cuda.source)
             self._load(
                 cubin_for(device.compiler, self._cuda.source(), device.architecture, settings.cache_dir)
             )

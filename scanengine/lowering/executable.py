@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from scanengine._dump import dump
 from scanengine.graph.node import Array
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Dim, Substitution
@@ -26,6 +27,8 @@ class CompiledProgram(ABC):
         self._program = program
         self._slots = slots
         self._assembler = assembler
+        steps = describe_statements(program.body, Substitution({}), lambda loop: "")
+        dump("kernels.txt", lambda: "\n".join(map(str.rstrip, steps)))
         assembler.statements(program.body)
         self._results = [
             ResultLayout(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from scanengine._dump import dump
 from scanengine.passes.defer import defer_products
 from scanengine.passes.hoist import hoist, segment_loops
 from scanengine.passes.last_rows import read_last_rows
@@ -19,6 +21,7 @@ from scanengine.passes.sums import sum_after_loops
 from scanengine.passes.totals import widen_scatters, widen_totals
 from scanengine.passes.untaken import foresee_branches
 from scanengine.passes.verify import is_verifying, verify
+from scanengine.shapecheck.listing import as_text
 
 Pass = Callable[[Roots, Target], Roots]
 
@@ -60,6 +63,7 @@ PIPELINES: dict[str, Sequence[Pass]] = {
 
 
 def optimise(roots: Roots, passes: Sequence[Pass], target: Target) -> Roots:
+    dump("graph.txt", partial(as_text, roots))
     if verifies := is_verifying():
         verify(roots, "before the first pass")
     for each in passes:
@@ -70,6 +74,7 @@ def optimise(roots: Roots, passes: Sequence[Pass], target: Target) -> Roots:
                 f"internal error: the pass `{each.__name__}` failed on {error}. "
                 "Please report it; optimizer='None' avoids the pass."
             ) from error.__cause__
+        dump(f"{each.__name__}.txt", partial(as_text, roots))
         if verifies:
             verify(roots, f"after the pass `{each.__name__}`", before=before)
     return roots

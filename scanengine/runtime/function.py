@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from scanengine import _world
-from scanengine._config import Config, config
+from scanengine._config import PATHS, Config, config
 from scanengine._locks import new_lock
 from scanengine.autodiff.gradients import variables_in
 from scanengine.gpu.arrays import is_on_gpu
@@ -126,7 +126,7 @@ class Function:
         return f"{self!r}\n{checks}\n{variant.program.explain(dims)}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = {name: value for name, value in vars(self._settings).items() if name != "cache_dir"}
+        settings = {name: value for name, value in vars(self._settings).items() if name not in PATHS}
         return _restore, (self._written, self._layout, settings, self._allow_downcast, self.name)
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from scanengine._config import Config
+from scanengine._dump import dumping
 from scanengine.graph.node import Array, Node, Scalar, Scope, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Size, Substitution
@@ -33,7 +34,8 @@ class ReferenceBackend:
 
     def compile(self, computation: Computation, settings: Config) -> Interpreter:
         assert not computation.overwritten
-        roots = optimise(computation.roots, REQUIRED, Target(None))
+        with dumping(settings.dump_dir, "reference"):
+            roots = optimise(computation.roots, REQUIRED, Target(None))
         return Interpreter(computation.inputs, roots, len(computation.outputs), profile=settings.profile)
 
     def resident(self, array: Any) -> Array:

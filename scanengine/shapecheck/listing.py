@@ -148,3 +148,10 @@ def with_origins(lines: Sequence[Line], marked: Collection[Node] | None = None) 
         place = f"  # {node.origin.where()}{', backward' * node.origin.backward}" if node else ""
         result.append(f"{arrow}{text:<{width}}{place}".rstrip())
     return result
+
+
+def as_text(roots: Sequence[Value]) -> str:
+    """The whole graph that computes `roots`."""
+    listing = Listing(roots)
+    lines = list(listing.block(roots))
+    return "\n".join(with_origins([*lines, Line(f"return {', '.join(map(listing.name, roots))}")]))

@@ -10,6 +10,7 @@ from scanengine.passes.defer import defer_products
 from scanengine.passes.hoist import hoist, segment_loops
 from scanengine.passes.last_rows import read_last_rows
 from scanengine.passes.layouts import move_transposes
+from scanengine.passes.linalg import expand_linalg
 from scanengine.passes.loops import simplify_loops
 from scanengine.passes.padding import pad_by_concatenation
 from scanengine.passes.products import expand_products, orient_products
@@ -29,7 +30,7 @@ REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune, widen_totals, widen_sc
 """What the interface promises of memory and accuracy. Every device runs these, the reference too."""
 
 
-_PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_products)
+_PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_linalg, expand_products)
 
 PIPELINES: dict[str, Sequence[Pass]] = {
     "None": _PLAIN,
@@ -41,6 +42,7 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         prune,
         compute_ranges,
         simplify_loops,
+        expand_linalg,
         prune,
         foresee_branches,
         orient_products,

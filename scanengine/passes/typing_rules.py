@@ -15,6 +15,7 @@ from scanengine.ops.elementwise import Elementwise, working_dtype
 from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import BOOL, INDEX, Constant, FromSize, Input, Iota, Parameter, Undefined
+from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import COMBINERS, Reduce, RunningSum
@@ -169,6 +170,21 @@ def _matmul(node: Node) -> Problems:
     yield from _computable(a)
 
 
+def _linalg(node: Node) -> Problems:
+    has_right, has_factors = (isinstance(node.op, x) for x in (Solve | SolveTriangular, Solve | LogAbsDet))
+    yield from _counts(node, 1 + has_right + has_factors)
+    a = node.inputs[0]
+    if not a.is_float or min(x.ndim for x in node.inputs) < 2:
+        yield "an operand is no matrix of floats"
+    yield from _same_shape("the matrix", a.shape, (*a.shape[:-1], a.shape[-2]))
+    if has_right:
+        b = node.inputs[1]
+        yield from same_type("the right-hand side", b.type, TensorType(a.dtype, (*a.shape[:-1], b.shape[-1])))
+    if has_factors:
+        yield from same_type("the factorisation", node.inputs[-1].type, LU().infer((), a))
+    yield from _computable(a)
+
+
 def _reduction(node: Node) -> Problems:
     op = node.op
     assert isinstance(op, Reduce | RunningSum)
@@ -254,6 +270,7 @@ _RULES: dict[type[Op], Callable[[Node], Problems]] = {
     Slice: _slice,
     Transpose: _transpose,
     notes.Annotation: _annotation,
+    **dict.fromkeys((LU, Cholesky, LogAbsDet, Solve, SolveTriangular), _linalg),
 }
 
 

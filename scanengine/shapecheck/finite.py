@@ -65,7 +65,7 @@ def finite_sites(roots: Sequence[Value]) -> list[Site]:
 
 
 def _is_internal(node: Node) -> bool:
-    """Whether `node` is a loop inside one operation, such as `cholesky`, and none that the user wrote."""
+    """Whether `node` is a loop inside one operation, as `cholesky` is in an older pickle."""
     origin = node.origin
     return (
         isinstance(node.op, Scan)

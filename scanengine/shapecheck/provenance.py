@@ -13,6 +13,7 @@ from scanengine.ops.annotations import Annotation, Clamped
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather
 from scanengine.ops.leaves import Input, Parameter
+from scanengine.ops.linalg import Solve
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.product import MatMul
 from scanengine.ops.scan import Scan
@@ -124,6 +125,8 @@ class Provenance:
                 return [(inputs[0], its) for its in _same_axes(value, axis)[:1]]
             case MatMul():
                 return [(inputs[axis == value.ndim - 1], axis)]
+            case Solve() if axis == value.ndim - 1:
+                return [(inputs[1], axis)]
             case Concat():
                 return [(x, axis) for x in inputs]
             case Gather(first):

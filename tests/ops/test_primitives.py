@@ -32,7 +32,12 @@ def test_one_program_with_every_primitive_and_its_gradient_matches_the_reference
     y = T.set_subtensor(T.inc_subtensor(y[at], y[at] ** 2)[1:, 0], T.arange(x.shape[0] - 1))
     y = T.set_subtensor(y[at], T.cos(y[at]))
     y = se.grad_clip(y, -9, 9).cumsum(0) * se.disconnected_grad(y) + x.shape[0] + T.ones_like(y)
-    y = se.distributed.all_sum(y)
+    square = x.T @ x
+    y = (
+        se.distributed.all_sum(y)
+        + T.linalg.inv(T.linalg.cholesky(square)).sum()
+        + T.linalg.slogdet(square)[1]
+    )
     states, _ = se.scan(lambda row, h: se.ifelse(row[0] > 0, T.sin(h), h) + row, [y], [y[y[0].argmax() % 2]])
     outputs = [states, se.grad(se.distributed.joined(T.tanh(states / 100).sum(), [x]), x)]
     used = {type(node.op) for node in ancestors([each._value for each in outputs], bodies=True)}

@@ -33,7 +33,7 @@ def again(thing, protocol=None):
 
 
 def sample():
-    """A function that holds every op, its shared variable and its stream."""
+    """A function that holds every op but those of `linear_algebra`, its shared variable and its stream."""
     x, at = T.tensor("x", shape=("T", None), dtype="float64"), T.lscalar("at")
     w, stream = se.shared(np.eye(2) / 2, "w"), se.RandomStream(1)
 
@@ -46,6 +46,12 @@ def sample():
     cost = se.ifelse(at < 2, T.logsumexp(T.concatenate([h[1:], x]).cumsum(0)), h[at, ::2].sum())
     outputs = {"cost": se.distributed.joined(cost, [w]), "noise": stream.uniform(size=2)}
     return se.function([x, at], outputs, updates={w: w - se.grad(cost, w)}), w, stream
+
+
+def linear_algebra():
+    x = T.dmatrix("x")
+    cost = T.linalg.inv(T.linalg.cholesky(x.T @ x)).sum() + T.linalg.slogdet(x[:2])[1]
+    return se.function([x], se.grad(cost, x))
 
 
 def variables():
@@ -72,6 +78,11 @@ def test_a_function_goes_on_from_where_it_was_saved(device):
     assert_same(w.get_value(), before)
     assert_same([*got, its_w.get_value()], [*f(X, 1).values(), w.get_value()])
     assert g.device == device
+
+
+def test_linear_algebra_is_saved_with_its_gradients():
+    f = linear_algebra()
+    assert_same(again(f)(X), f(X))
 
 
 def saved(name):
@@ -105,7 +116,8 @@ def test_every_op_has_a_tag_in_the_format_and_a_place_in_the_sample():
     ops = {x for m in modules for x in vars(m).values() if isinstance(x, type) and issubclass(x, Op)}
     tagged = {struct.kind for struct in schema.OPS.values()}
     assert ops - {Op, Guard} == tagged
-    assert {type(node.op) for node in ancestors(sample()[0]._written.roots, bodies=True)} == tagged
+    roots = (*sample()[0]._written.roots, *linear_algebra()._written.roots)
+    assert {type(node.op) for node in ancestors(roots, bodies=True)} == tagged
 
 
 def test_no_attribute_is_left_out_by_accident():

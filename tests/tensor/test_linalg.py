@@ -34,13 +34,17 @@ def test_on_every_device(device):
     assert_same(run(lambda *xs: everything(T, *xs), *arrays), everything(np, *arrays))
 
 
-@pytest.mark.parametrize("declared", [False, True], ids=["looped", "unrolled"])
+@pytest.mark.parametrize("declared", [False, True], ids=["unknown", "declared"])
 def test_gradient(declared):
     check_gradient(lambda *xs: everything(T, *xs), *operands((2,), 3), declared=declared)
 
 
 def test_third_derivative():
     check_gradient(lambda a: T.linalg.slogdet(a).logabsdet, operands((), 3)[0], order=3)
+
+
+def test_the_sign_of_a_determinant_is_flat():
+    assert not run(lambda a: se.grad(T.linalg.slogdet(a).sign, a), operands((), 3)[0]).any()
 
 
 def test_a_zero_or_tiny_leading_element_is_not_the_pivot():
@@ -77,7 +81,7 @@ def test_matrices_that_have_no_answer():
     assert np.isnan(run(lambda a: T.linalg.slogdet(a)[1], singular * np.nan))
 
 
-@pytest.mark.parametrize("declared", [False, True], ids=["looped", "unrolled"])
+@pytest.mark.parametrize("declared", [False, True], ids=["unknown", "declared"])
 def test_inside_a_step(declared):
     def build(matrices, start):
         return se.scan(lambda a, x: T.linalg.solve(a, x) + T.linalg.slogdet(a)[1], matrices, start)[0]

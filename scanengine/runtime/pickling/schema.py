@@ -13,6 +13,7 @@ from scanengine.graph.origin import Frame, Origin, inherit
 from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
 from scanengine.ops import annotations as notes
 from scanengine.ops import control, elementwise, exchange, gather, leaves, movement, product, reduce, slices
+from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.scan import Carry, Feed, Scan, Stack
 from scanengine.runtime.pickling.structs import (
     DTYPE,
@@ -64,6 +65,7 @@ OPS: dict[str, Struct] = {
     "annotation": Struct(notes.Annotation, {}),
     "assume": Struct(movement.Assume, {}),
     "broadcast": Struct(movement.Broadcast, {}),
+    "cholesky": Struct(Cholesky, {}),
     "clamped": Struct(notes.Clamped, {"written": Field("written")}),
     "clip gradient": Struct(notes.ClipGradient, {"low": Field("low"), "high": Field("high")}),
     "concat": Struct(slices.Concat, {"axis": Field("axis")}),
@@ -87,6 +89,8 @@ OPS: dict[str, Struct] = {
     ),
     "iota": Struct(leaves.Iota, {}),
     "undefined": Struct(leaves.Undefined, {"dtype": Field("dtype", DTYPE)}),
+    "log abs det": Struct(LogAbsDet, {}),
+    "lu": Struct(LU, {}),
     "matmul": Struct(product.MatMul, {}, unsaved=("is_hoisted",)),
     "parameter": Struct(leaves.Parameter, {"scope": Field("scope", RECORD), "dtype": Field("dtype", DTYPE)}),
     "reduce": Struct(reduce.Reduce, {"kind": Field("kind"), "axes": Field("axes")}),
@@ -113,6 +117,8 @@ OPS: dict[str, Struct] = {
     "scatter": Struct(gather.Scatter, {"axis": Field("axis"), "adds": Field("adds")}),
     "set slice": Struct(slices.SetSlice, {"adds": Field("adds")}),
     "slice": Struct(slices.Slice, {}),
+    "solve": Struct(Solve, {"transposed": Field("transposed")}),
+    "solve triangular": Struct(SolveTriangular, {"transposed": Field("transposed")}),
     "stop gradient": Struct(notes.StopGradient, {}),
     "transpose": Struct(movement.Transpose, {"axes": Field("axes")}),
 }

@@ -1,0 +1,43 @@
+"""Expanding the ops of linear algebra into those that devices lower.
+
+It runs after sizes are specialised, so that small matrices are known to be small, and after CSE,
+which merges equal factorisations and would not merge the loops that they become.
+"""
+
+from __future__ import annotations
+
+from scanengine.graph.node import Node, Value
+from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
+from scanengine.ops.movement import zeros_like
+from scanengine.passes.linalg.looped import Looped
+from scanengine.passes.linalg.unrolled import Unrolled
+from scanengine.passes.rewrite import Roots, Target, rewrite
+
+MAX_UNROLLED = 6
+"""The most rows to unroll. The code of a factorisation grows with their cube."""
+
+
+def expand_linalg(roots: Roots, target: Target) -> Roots:
+    looped, unrolled = Looped(), Unrolled()
+
+    def expand(node: Node) -> Value | None:
+        if not isinstance(node.op, LU | Cholesky | LogAbsDet | Solve | SolveTriangular):
+            return None
+        n = node.inputs[0].shape[-1]
+        if n == 0:
+            return zeros_like(node.outputs[0])
+        form = unrolled if isinstance(n, int) and n <= MAX_UNROLLED else looped
+        match node.op, node.inputs:
+            case LU(), [a]:
+                return form.lu(a)
+            case Cholesky(), [a]:
+                return form.cholesky(a)
+            case LogAbsDet(), [_, factors]:
+                return form.log_abs_det(factors)
+            case Solve(transposed), [_, b, factors]:
+                return form.solve(factors, b, transposed)
+            case SolveTriangular(transposed), [lower, b]:
+                return form.solve_triangular(lower, b, transposed)
+        raise AssertionError(f"{node.op.label} has {len(node.inputs)} inputs")
+
+    return rewrite(roots, expand)

@@ -8,6 +8,10 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.loopir import ir
+from scanengine.loopir.printer import as_text
+from tests.loopir.handmade import every
+from tests.loopir.interpreted import interpreting
 
 
 @contextmanager
@@ -61,9 +65,18 @@ def late_branch(n, steps):
     return repeated(step, (0, T.ones(())), n * n)[1]
 
 
+def long_inner_loop(n, steps, start=None):
+    return repeated(lambda h: repeated(T.sign, h, n), T.ones(()) if start is None else start, steps)
+
+
 WORK = {
     "steps": (lambda n, steps: repeated(T.sign, T.ones(()), n), 2**60),
     "nested steps": (lambda n, steps: repeated(lambda h: repeated(T.sign, h, 3), T.ones(()), n), 2**60),
+    "one step's inner loop": (long_inner_loop, 2**60),
+    "one step's inner loop of inner loops": (
+        lambda n, steps: repeated(lambda h: long_inner_loop(n, n, h), T.ones(()), steps),
+        2**30,
+    ),
     "a branch that turns costly": (late_branch, 4000),
     "growing steps": (lambda n, steps: se.reduce(lambda t, _: pairs(t + 1), T.arange(n), 0.0)[0], 4000),
     "one kernel": (lambda n, steps: pairs(n), 200_000),
@@ -94,6 +107,14 @@ def test_ctrl_c_stops_long_work_changes_nothing_and_the_function_goes_on(kind, t
     assert total.get_value() == 1
     f(512, 1)
     assert total.get_value() == 2
+
+
+def test_an_inner_loop_of_unknown_length_is_in_the_outer_loops_function_and_polls():
+    with interpreting() as entries:
+        se.jit(long_inner_loop)(np.int64(4), np.int64(2))
+    [function] = [each for each in entries if "sign(" in as_text(each)]
+    assert function.scratch is not None
+    assert ir.POLL in [call.callee for call in every(ir.Call, function)]
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from scanengine.graph.sizes import Atom, Size, Substitution
@@ -41,13 +42,15 @@ _WORTH_A_CALL = 24
 def outline(function: Function, target: Target) -> Function:
     """The costliest groups go first, until the rest is within the budget. Equal ones come out equal."""
     costs = sorted(cost_of(each.body) for each in statements_in(function.body) if isinstance(each, Group))
-    while len(costs) > 1 and sum(costs) > _BUDGET and costs[-1] >= _WORTH_A_CALL:
-        costs.pop()
+    inline, least_outlined = sum(costs), math.inf
+    while len(costs) > 1 and inline > _BUDGET and costs[-1] >= _WORTH_A_CALL:
+        least_outlined = costs.pop()
+        inline -= least_outlined
 
     def into_call(statement: Statement) -> Block | None:
         if not isinstance(statement, Group):
             return None
-        if cost_of(statement.body) <= costs[-1]:
+        if cost_of(statement.body) < least_outlined:
             return statement.body
         callee, offsets = rebased(Function(Convention.SUBROUTINE, (), statement.body))
         callee = replace(callee, body=rewrite(callee.body, _into_task))

@@ -21,7 +21,7 @@ def as_if_large():
     patches = ExitStack()
     for name in ("KERNEL_GRAIN", "MATMUL_GRAIN"):
         patches.enter_context(mock.patch.object(partition, name, getattr(partition, name)._replace(least=8)))
-    patches.enter_context(mock.patch.object(outline, "_BUDGET", 0))
+    patches.enter_context(mock.patch.multiple(outline, _BUDGET=0, _WORTH_A_CALL=0))
     return patches
 
 
@@ -31,7 +31,7 @@ def equals_numpy(program, passes, threads):
 
 
 @pytest.mark.parametrize("passes", [(), PASSES], ids=["as lowered", "after the passes"])
-@pytest.mark.parametrize("seed", range(1000 if IS_LONG else 18))
+@pytest.mark.parametrize("seed", range(1000 if IS_LONG else 30))
 def test_the_interpreted_loop_ir_equals_numpy(seed, passes):
     program = write_program(Random(seed), work=2_000, effort=28)
     verify(partial(equals_numpy, passes=passes, threads=1 + seed % 3), program)

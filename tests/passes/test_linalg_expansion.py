@@ -12,7 +12,7 @@ from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.linalg import LU
 from scanengine.ops.scan import Scan
 from scanengine.passes import pipeline
-from scanengine.passes.linalg import MAX_UNROLLED, expand_linalg
+from scanengine.passes.linalg import MAX_UNROLLED, MAX_UNROLLED_IN_STEP, expand_linalg
 from scanengine.passes.rewrite import Target
 from scanengine.shapecheck.guards import with_guards
 
@@ -70,6 +70,13 @@ def test_a_few_rows_take_no_loop_no_mask_and_no_spare_arithmetic():
     assert (labels["divide"], labels["multiply"]) == (6 + 4, 14 + 12)
 
 
+@pytest.mark.parametrize(("batch", "loops"), [((), 1), ((2,), 4)])
+def test_a_recurrence_unrolls_more_rows_of_a_single_matrix(batch, loops):
+    a = matrix(9, *batch, MAX_UNROLLED_IN_STEP, MAX_UNROLLED_IN_STEP)
+    final, _ = se.recur(lambda x, a_t: (T.linalg.solve(a_t, x), None), a[0], a)
+    assert sum(isinstance(node.op, Scan) for node in nodes_after(FAST_RUN, final)) == loops
+
+
 def test_a_gradient_keeps_no_stage_of_the_elimination():
     a = matrix(50, 50)
     nodes = nodes_after(FAST_RUN, *everything(a, matrix(50, 2)))
@@ -105,7 +112,7 @@ def test_every_optimizer_expands(compiled_device, optimizer):
         assert_like_reference(lambda a, b: [T.linalg.solve(a, b)], *operands((), 2, "float16"), tol=2e-3)
 
 
-@pytest.mark.parametrize("n", [2, LOOPED])
+@pytest.mark.parametrize("n", [2, MAX_UNROLLED_IN_STEP + 1])
 def test_in_a_step_with_a_matrix_that_changes_and_one_that_does_not(compiled_device, n):
     def build(a, b):
         def step(x, a_t):

@@ -74,9 +74,7 @@ def compiling(title: str) -> Iterator[None]:
         yield
         user, system, *compiler, elapsed = np.subtract(os.times(), before)
     cpu = user + system + sum(compiler)
-    print(
-        f"compile, {title}: {elapsed:.1f} s; {cpu:.1f} s of CPU, {sum(compiler):.1f} of them in the C compiler"
-    )
+    print(f"compile, {title}: {elapsed:.1f} s; {cpu:.1f} s of CPU, {sum(compiler):.1f} in the C compiler")
 
 
 def compile_time() -> None:

@@ -14,7 +14,7 @@ import scanengine.tensor
 ROOT = Path(scanengine.__file__).parent
 LAYERS = [
     {"_startup"},
-    {"_config", "_dump", "_locks", "_world"},
+    {"_collector", "_config", "_dump", "_locks", "_world"},
     {"perform"},
     {"graph"},
     {"ops"},

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from scanengine.cpu.kernel_cache import KernelCache
 from scanengine.graph.sizes import Atom, Size, at_most, leaves, total
 from scanengine.loopir import ir
-from scanengine.loopir.lower import loop_function, work_function
+from scanengine.loopir.lower import loop_function
 from scanengine.loopir.matmul import blas_layout
-from scanengine.loopir.outline import rebased
 from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split, least_tiles, tiles_the_batch
 from scanengine.loopir.pipeline import optimise
 from scanengine.loopir.walk import assigned_in, free_in
@@ -35,6 +35,8 @@ class CpuAssembler(Assembler):
     def __init__(self, slots: Mapping[Buffer, int], target: Target, *, profile: bool) -> None:
         super().__init__(slots, profile=profile)
         self.target = target
+        self._kernels = KernelCache(target)
+        self._parameters: dict[ir.Function, list[ir.Parameter]] = {}
         self.callees: dict[ir.Function | ir.Routine, Variable] = {}
         """The code that the program calls, and the variable that is to hold the address of each."""
         self.atoms[ir.REGISTERS.address] = OWN_ADDRESS_REGISTER
@@ -42,21 +44,23 @@ class CpuAssembler(Assembler):
     def _address(self, callee: ir.Function | ir.Routine) -> Size:
         return self.callees.setdefault(callee, Variable()).size
 
-    def _record_for(self, function: ir.Function, offsets: Mapping[Buffer, Size]) -> int:
+    def _record_for(self, function: ir.Function, addresses: Mapping[Buffer, ir.Address]) -> int:
         def field(parameter: ir.Parameter) -> Size:
             if isinstance(parameter, Buffer):
-                return parameter.address.size + offsets.get(parameter, 0) * parameter.dtype.itemsize
+                buffer, offset = addresses.get(parameter, (parameter, 0))
+                return buffer.address.size + offset * buffer.dtype.itemsize
             return parameter.size if isinstance(parameter, Atom) else self._address(parameter)
 
-        return self.record(map(field, free_in(function)))
+        if function not in self._parameters:
+            self._parameters[function] = free_in(function)
+        return self.record(map(field, self._parameters[function]))
 
     def work(self, statement: Kernel | Product | Pack) -> None:
         if isinstance(statement, Product) and not statement.is_packed:
             self._gemm(statement)
             return
-        function, offsets = rebased(work_function(statement, self.target))
-        function = optimise(function, self.target)
-        record = self._record_for(function, offsets)
+        function, addresses = self._kernels.function_for(statement)
+        record = self._record_for(function, addresses)
         self.emit(Opcode.CALL, 0, self.size(self._address(function)), record, is_float_work(statement))
 
     def _gemm(self, product: Product) -> None:

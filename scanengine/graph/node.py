@@ -31,6 +31,7 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
 _serials = itertools.count()
+_NO_SCOPES: frozenset[Scope] = frozenset()
 
 
 class TensorType(NamedTuple):
@@ -107,8 +108,11 @@ class Node:
         self.origin = current_origin()
         self.serial = next(_serials)
         inferred = op.infer(self.sizes, *self.inputs)
-        types = inferred if isinstance(inferred, list) else [inferred]
-        self.outputs = tuple(Value(self, index, *each) for index, each in enumerate(types))
+        self.outputs: tuple[Value, ...] = (
+            tuple(Value(self, index, *each) for index, each in enumerate(inferred))
+            if isinstance(inferred, list)
+            else (Value(self, 0, *inferred),)
+        )
         op.finish(self)
 
     def __repr__(self) -> str:
@@ -116,7 +120,7 @@ class Node:
 
 
 def _merge_scopes(values: Iterable[Value]) -> frozenset[Scope]:
-    merged: frozenset[Scope] = frozenset()
+    merged = _NO_SCOPES
     for value in values:
         if not value.node.scopes <= merged:
             merged = merged | value.node.scopes if merged else value.node.scopes
@@ -126,11 +130,13 @@ def _merge_scopes(values: Iterable[Value]) -> frozenset[Scope]:
 class Value:
     """One result of a node. Values compare by identity."""
 
-    __slots__ = ("__weakref__", "_size", "dtype", "index", "name", "node", "shape", "shown")
+    __slots__ = ("__weakref__", "_size", "dtype", "index", "inputs", "name", "node", "op", "shape", "shown")
     __match_args__ = ("op", "inputs")
 
     def __init__(self, node: Node, index: int, dtype: DType, shape: Shape) -> None:
         self.node = node
+        self.op = node.op
+        self.inputs = node.inputs
         self.index = index
         self.dtype = dtype
         self.shape = shape
@@ -139,14 +145,6 @@ class Value:
         """Whether a user's variable stands for this value."""
         is_integer_scalar = not shape and dtype.kind in "biu"
         self._size = node.op.as_size(node.sizes, *node.inputs) if is_integer_scalar else None
-
-    @property
-    def op(self) -> Op:
-        return self.node.op
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return self.node.inputs
 
     @property
     def ndim(self) -> int:

@@ -10,8 +10,7 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import CodeType, FrameType
@@ -219,11 +218,16 @@ def _owner(frame: FrameType) -> str | None:
     return None if kind.__module__.partition(".")[0] in sys.stdlib_module_names else kind.__name__
 
 
-@contextmanager
-def inherit(origin: Origin) -> Iterator[None]:
-    """Give `origin` to every node made in the block."""
-    token = _inherited.set(origin)
-    try:
-        yield
-    finally:
-        _inherited.reset(token)
+class inherit:
+    """Give `origin` to every node made in the block. Not a generator, since it is entered for each node."""
+
+    __slots__ = ("_origin", "_token")
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _inherited.set(self._origin)
+
+    def __exit__(self, *error: object) -> None:
+        _inherited.reset(self._token)

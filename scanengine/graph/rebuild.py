@@ -63,7 +63,8 @@ class Rebuilder:
         return self._rebuilt.get(old, old)
 
     def values(self, old: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple(self._rebuilt.get(value, value) for value in old)
+        old = tuple(old)
+        return tuple(map(self._rebuilt.get, old, old))
 
     def sizes(self, old: Iterable[Size]) -> Shape:
         """`old` in terms of the rebuilt values, which must have been visited."""

@@ -83,9 +83,16 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return _collect((*self.terms, *terms_of(other)))
+        if not isinstance(other, int):
+            return _collect((*self.terms, *terms_of(other)))
+        terms, (monomial, constant) = self.terms, self.terms[-1]  # a constant term is the last
+        if not monomial:
+            terms, other = terms[:-1], other + constant
+        return Polynomial((*terms, ((), other)) if other else terms)
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return Polynomial(tuple((monomial, n * other) for monomial, n in self.terms)) if other else 0
         return _collect(
             (tuple(sorted(left + right, key=_by_serial)), a * b)
             for left, a in self.terms
@@ -155,8 +162,13 @@ def atoms(size: Size) -> Iterator[Atom]:
 
 def leaves(sizes: Iterable[Size]) -> tuple[Atom, ...]:
     """Every atom that `sizes` depend on and that is no formula, once each."""
-    symbolic = (size for size in sizes if not isinstance(size, int))
-    return tuple(dict.fromkeys(leaf for size in symbolic for atom in atoms(size) for leaf in atom.leaves))
+    found: list[Atom] = []
+    for size in sizes:
+        if not isinstance(size, int):
+            for monomial, _ in size.terms:
+                for atom in monomial:
+                    found += atom.leaves
+    return tuple(dict.fromkeys(found))
 
 
 def as_atom(size: Size) -> Atom | None:
@@ -182,6 +194,8 @@ def bounds(size: Size) -> Bounds:
 
 def at_most(a: Size, b: Size) -> bool:
     """Whether ``a <= b`` is certain."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
     if bounds(b - a)[0] >= 0:
         return True
     # One level of min and max is enough for a clamped bound, and keeps the cost fixed.
@@ -343,11 +357,15 @@ class Substitution:
     def __init__(self, known: Mapping[Atom, Size], leaf: Callable[[Atom], Size] | None = None) -> None:
         self._known = dict(known)
         self._leaf = leaf
+        self._sizes: dict[Size, Size] = {}
 
     def __call__(self, size: Size) -> Size:
         if isinstance(size, int):
             return size
-        return total(factor * product(map(self._atom, monomial)) for monomial, factor in size.terms)
+        if size not in self._sizes:
+            terms = (factor * product(map(self._atom, monomial)) for monomial, factor in size.terms)
+            self._sizes[size] = total(terms)
+        return self._sizes[size]
 
     def shape(self, shape: Iterable[Size]) -> Shape:
         return tuple(map(self, shape))

@@ -9,12 +9,12 @@ from scanengine.graph.node import Node, Value
 from scanengine.graph.walk import reachable
 from scanengine.ops.dataflow import needs
 from scanengine.ops.scan import Scan
-from scanengine.passes.rewrite import Rewriter, Roots, Target
+from scanengine.passes.rewrite import Rewriter, Roots, Target, has_loops
 
 
 def prune(roots: Roots, target: Target) -> Roots:
     """Keep of each loop what `roots` depend on, in one walk of the whole graph."""
-    return _Pruning(reachable(roots, needs(roots))).run(roots)
+    return _Pruning(reachable(roots, needs(roots))).run(roots) if has_loops(roots) else roots
 
 
 class _Pruning(Rewriter):

@@ -53,4 +53,19 @@ def rewrite(roots: Iterable[Value], rule: Rule) -> Roots:
 
 def rewrite_loops(roots: Iterable[Value], rule: Callable[[Scan], Sequence[Value] | None]) -> Roots:
     """Apply `rule` to each loop, inner ones first. It returns all of the loop's results, or None."""
+    if not has_loops(roots := tuple(roots)):
+        return roots
     return rewrite(roots, lambda node: rule(node.op) if isinstance(node.op, Scan) else None)
+
+
+def has_loops(roots: Iterable[Value]) -> bool:
+    """It stops at the first, and costs far less than a rewrite that finds none."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        if (node := pending.pop().node) not in seen:
+            if isinstance(node.op, Scan):
+                return True
+            seen.add(node)
+            pending += node.operands
+    return False

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from scanengine import _world
+from scanengine._collector import without_full_collections
 from scanengine._config import PATHS, Config, config
 from scanengine._locks import new_lock
 from scanengine.autodiff.gradients import variables_in
@@ -25,6 +26,7 @@ from scanengine.runtime.devices import backend_for, to_argument
 from scanengine.runtime.diagnosis import Diagnosis
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.specialise import Specialiser
+from scanengine.runtime.unrolled import warn_if_unrolled
 from scanengine.runtime.variant import Variant
 from scanengine.runtime.written import Written, close_over
 from scanengine.shapecheck.arguments import Declaration, match_dims
@@ -285,5 +287,7 @@ def function(
         no_default_updates=no_default_updates,
         on_unused_input=on_unused_input,
     )
+    warn_if_unrolled(written.roots)
     settings = Config({**vars(config), **({} if device is None else {"device": device})})
-    return Function(written, layout, settings, bool(allow_input_downcast), name)
+    with without_full_collections():
+        return Function(written, layout, settings, bool(allow_input_downcast), name)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from scanengine._collector import without_full_collections
 from scanengine._config import config, parse_setting
 from scanengine._locks import new_lock
 from scanengine.autodiff.held import holding
@@ -187,7 +188,8 @@ class Jitted:
                     return trace
             if len(traces) == _MAX_STATES - 1 and (newest := traces[0].snapshot):
                 warnings.warn(_RETRACED.format(_MAX_STATES, ", ".join(newest.changes()[:3])), stacklevel=4)
-            traces = (self._trace(call), *traces)
+            with without_full_collections():
+                traces = (self._trace(call), *traces)
             self._dropped_compiles += sum(each.function.stats.compiles for each in traces[_MAX_STATES:])
             self._traces[key] = traces[:_MAX_STATES]
             return traces[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from scanengine._collector import without_full_collections
 from scanengine._config import Config
 from scanengine._locks import cached_property, new_lock
 from scanengine.lowering.backend import Backend, Executable
@@ -29,13 +30,14 @@ class Variant:
 
     @cached_property
     def program(self) -> Executable:
-        with self._compiling:  # threads that call at once wait for one compilation
+        # Threads that call at once wait for one compilation.
+        with self._compiling, without_full_collections():
             return self._program
 
     @cached_property
     def preflight(self) -> Preflight | None:
         """None if no check depends on the values of integers."""
-        with self._compiling:
+        with self._compiling, without_full_collections():
             return self._preflight
 
     @cached_property

@@ -121,6 +121,8 @@ class Checks:
         size: Size = 1
         for x in values:
             other = x.shape[from_end] if x.ndim >= -from_end else 1
+            if other == size or other == 1:
+                continue
             if not (algebra.covers(size, other) or algebra.covers(other, size)):
                 clash = differ(size, other) * differ(size, 1) * differ(other, 1)
                 self.forbid(clash, Code.BROADCAST, (size, other), axes)

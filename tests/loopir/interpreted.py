@@ -54,9 +54,9 @@ class _Assembler(CpuAssembler):
         self._latest = statement
         super().statement(statement)
 
-    def _record_for(self, function, offsets):
-        self.entries[self._latest] = function, offsets
-        return super()._record_for(function, offsets)
+    def _record_for(self, function, addresses):
+        self.entries[self._latest] = function, addresses
+        return super()._record_for(function, addresses)
 
 
 class _Call:
@@ -119,8 +119,8 @@ class _Call:
 
     def _work(self, statement):
         target = self._assembler.target
-        function, offsets = self._assembler.entries.get(statement) or (work_function(statement, target), {})
-        moved = {buffer: self._values[buffer].moved(self._size(by)) for buffer, by in offsets.items()}
+        function, addresses = self._assembler.entries.get(statement) or (work_function(statement, target), {})
+        moved = {x: self._values[buffer].moved(self._size(by)) for x, (buffer, by) in addresses.items()}
         interpret(function, (0, 1, 0, 1), self._values | moved, target)
 
     def _compiled_loop(self, loop, function):

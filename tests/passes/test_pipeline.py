@@ -31,6 +31,7 @@ def test_the_nodes_that_the_passes_make_grow_linearly():
     assert made[2] - made[1] <= 2.2 * (made[1] - made[0])
 
 
+@pytest.mark.filterwarnings("ignore:a Python loop has unrolled")
 def test_a_chain_ten_thousand_deep_needs_no_recursion():
     x = y = T.tensor("x", shape=(2,), dtype="int64")
     for _ in range(5_000):

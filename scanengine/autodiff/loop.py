@@ -9,7 +9,7 @@ from scanengine.autodiff.cotangents import Cotangent, Update
 from scanengine.autodiff.residuals import residual_in, with_residuals
 from scanengine.graph.node import Node, Scope, Value, scalars_in, varies
 from scanengine.graph.sizes import Size, at_most, less, minimum
-from scanengine.ops.annotations import alias
+from scanengine.ops.annotations import alias, unannotated
 from scanengine.ops.control import cond
 from scanengine.ops.elementwise import add, cast, multiply, where, working_dtype
 from scanengine.ops.gather import Scatter
@@ -74,6 +74,8 @@ def loop_vjp(
                 of_finals[carry] = add(of_finals[carry], last) if carry in of_finals else last
             else:
                 of_stacks.append((stack.value, cotangent))
+                if loop.owns(result := unannotated(stack.value)):  # it is stored anyway
+                    saved.setdefault(result, stacked)
     steps = loop.steps_run(node)
     count = steps if loop.truncate is None else minimum(steps, loop.truncate)
     first = 0 if loop.reverse else steps - count

@@ -10,8 +10,9 @@ from scanengine.graph.sizes import Atom, Size, at_most, leaves, total
 from scanengine.loopir import ir
 from scanengine.loopir.lower import loop_function
 from scanengine.loopir.matmul import blas_layout
-from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split, least_tiles, tiles_the_batch
+from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split
 from scanengine.loopir.pipeline import optimise
+from scanengine.loopir.tiles import tiling_of
 from scanengine.loopir.walk import assigned_in, free_in
 from scanengine.lowering import program
 from scanengine.lowering.assemble import Assembler
@@ -85,7 +86,7 @@ class CpuAssembler(Assembler):
 
     def _needs_threads(self, loop: Loop) -> bool:
         is_short = at_most(loop.count * work_of(loop.body), 2 * KERNEL_GRAIN.least)
-        return not is_short and (tiles_the_batch(loop, self.target) or self._meets_every_step(loop))
+        return not is_short and (bool(tiling_of(loop, self.target)) or self._meets_every_step(loop))
 
     def _meets_every_step(self, loop: Loop) -> bool:
         """Whether threads share just packed products, with results that their number cannot change."""
@@ -100,7 +101,8 @@ class CpuAssembler(Assembler):
             return
         function = optimise(loop_function(loop, self.target, self._failing), self.target)
         record = self._record_for(function, {})
-        tiles = (loop.rows or 1, least_tiles(loop)) if function.private else (1, 1)
+        tiling = tiling_of(loop, self.target)
+        tiles = (tiling.units, tiling.least_parts) if tiling else (1, 1)
         meets = not function.private and self._meets_every_step(loop)
         counts = [loop.count, work_of(loop.body) + 1, _launches(loop.body), *tiles, int(meets)]
         self.emit(Opcode.STEPS, 0, self.record([self._address(function), record, *counts]))

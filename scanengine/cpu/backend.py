@@ -12,6 +12,7 @@ from scanengine.cpu.libraries import build
 from scanengine.cpu.threads import available_cores
 from scanengine.graph.node import Array
 from scanengine.loopir import partition
+from scanengine.loopir.tiles import tiling_of
 from scanengine.lowering.backend import Computation
 from scanengine.lowering.executable import CompiledProgram
 from scanengine.lowering.lower import lower_computation
@@ -29,13 +30,13 @@ class CpuBackend:
         self._compiler = find_compiler()
 
     def compile(self, computation: Computation, settings: Config) -> CompiledProgram:
+        machine = Machine(
+            panel_bytes=2 * self._compiler.vector_bytes, needs_blas_layout=True, has_vector_lookups=False
+        )
+        target = Target(product_rows=2 * partition.MATMUL_TILE_ROWS, rematerialises=True)
+        compiler = self._compiler if settings.optimizer == "fast_run" else self._compiler.hurried()
         with dumping(settings.dump_dir, "cpu"):
-            machine = Machine(panel_bytes=2 * self._compiler.vector_bytes, needs_blas_layout=True)
-            program = lower_computation(
-                computation, settings, Target(product_rows=2 * partition.MATMUL_TILE_ROWS), machine
-            )
-            compiler = self._compiler if settings.optimizer == "fast_run" else self._compiler.hurried()
-            return _CpuProgram(program, compiler, settings)
+            return _CpuProgram(lower_computation(computation, settings, target, machine), compiler, settings)
 
     def resident(self, array: Any) -> Array:
         return on_host(array)
@@ -58,6 +59,6 @@ class _CpuProgram(CompiledProgram):
     def strategy(self, loop: Loop) -> str:
         if reason := self._cpu.why_not_compiled(loop):
             return f"the executor calls each step's kernels, because {reason}"
-        if partition.tiles_the_batch(loop, self._cpu.target):
+        if tiling_of(loop, self._cpu.target):
             return "one compiled step function; each thread takes its own rows through every step"
         return "one compiled step function; threads share any large kernel or product"

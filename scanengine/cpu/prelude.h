@@ -37,6 +37,21 @@ SE_VECTORISED(expm1) SE_VECTORISED(atan)
 #define atanf se_atanf
 #endif
 
+/* One instruction passes on a NaN in a. The branch for one in b is predicted, so a need not wait for it. */
+#define SE_SELECT(a, b, is_b) ({                                                 \
+    __typeof__(a) se_result = is_b ? (b) : (a);                                  \
+    if (__builtin_expect((b) != (b), 0)) { __asm__ volatile(""); se_result = (b); } \
+    se_result;                                                                   \
+})
+#define SE_MINIMUM(a, b) SE_SELECT(a, b, (b) < (a))
+#define SE_MAXIMUM(a, b) SE_SELECT(a, b, (b) > (a))
+
+#if defined(__x86_64__)
+#define SE_UNFUSED(a) ({ __typeof__(a) se_result = (a); __asm__("" : "+x"(se_result)); se_result; })
+#else
+#define SE_UNFUSED(a) (a)
+#endif
+
 /* Gradients fade as they go back through time, and many x86 cores are very slow on subnormal
  * numbers. So a backward loop flushes its subnormal results to zero. */
 #if defined(__x86_64__)

@@ -16,7 +16,13 @@ from scanengine.perform import Status
 NAME = "SE_FUNCTION"
 """Stands for the function's name, which the library that it goes in decides."""
 _CLAUSES = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
-_INTRINSICS = {"position": "se_position", "round_to_half": "se_round_to_half"}
+_INTRINSICS = {
+    "position": "se_position",
+    "round_to_half": "se_round_to_half",
+    "minimum_of_chain": "SE_MINIMUM",
+    "maximum_of_chain": "SE_MAXIMUM",
+    "unfused": "SE_UNFUSED",
+}
 
 
 def as_c(function: ir.Function) -> str:
@@ -170,6 +176,8 @@ class _Printer:
             case ir.Load(buffer, index):
                 element = f"{out.pointer(buffer)}[{out.size(index)}]"
                 return element if buffer.dtype == FLOAT16 else from_memory(element, buffer.dtype)
+            case ir.SumOfLanes(buffer):
+                return f"se_sum_{buffer.count}_{value_type(buffer.dtype)}({out.pointer(buffer)})"
             case ir.Apply():
                 return self._applied(expr)
         return out.name(expr)

@@ -28,6 +28,9 @@ Environment = MutableMapping[ir.Parameter, Any]
 _LARGEST = 2**63 - 1
 _INTRINSICS: dict[str, Any] = {
     "position": lambda index, size: max(min(index + size if index < 0 else index, size - 1), 0),
+    "minimum_of_chain": np.minimum,
+    "maximum_of_chain": np.maximum,
+    "unfused": np.asarray,
     "round_to_half": np.float16,
 }
 
@@ -168,6 +171,8 @@ class _Frame:
                 return expr.dtype.type(self.values[expr])
             case ir.Load(buffer, index):
                 return self.values[buffer].read(self._size(index))
+            case ir.SumOfLanes(buffer):
+                return sum(map(self.values[buffer].read, range(self._size(buffer.count))))
             case ir.Apply("where", _, (condition, a, b)):
                 return self._expr(a if self._expr(condition) else b)
             case ir.Apply(function, dtype, operands):

@@ -53,7 +53,18 @@ class Apply:
     operands: tuple[Expr, ...]
 
 
-Expr: TypeAlias = Var | Literal | Index | Load | Apply
+@dataclass(frozen=True)
+class SumOfLanes:
+    """The sum of an array of floats on the stack, whose length is 2, 4, 8 or 16."""
+
+    buffer: Buffer
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+Expr: TypeAlias = Var | Literal | Index | Load | SumOfLanes | Apply
 
 
 @dataclass(frozen=True)
@@ -210,5 +221,8 @@ PARALLEL_FOR, POLL, GEMM = Routine("parallel_for"), Routine("poll"), Routine("ge
 
 INTRINSICS = {
     "position": "An index as NumPy reads it, kept inside the size that is the second operand",
+    "minimum_of_chain": "`minimum`, whose result comes sooner after its first operand. It is no vector code",
+    "maximum_of_chain": "The same for `maximum`",
+    "unfused": "A float as it is, which is not fused with the operation that reads it",
     "round_to_half": "A float32, rounded to the nearest value that float16 has",
 }

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
-from scanengine.graph.sizes import Size, at_most, ceil_divide, floor_divide, minimum
+from scanengine.graph.sizes import Size, at_most, ceil_divide, minimum
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, cast
+from scanengine.loopir.fuse import fuse_sweeps
 from scanengine.loopir.matmul import lower_matmul, lower_pack
 from scanengine.loopir.nests import lower_kernel
-from scanengine.loopir.partition import Target, batch_unit, tiles_the_batch
+from scanengine.loopir.partition import Target
+from scanengine.loopir.tiles import Tile, tiling_of
 from scanengine.loopir.walk import Copier
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import Assign, Fail, If, Loop, Pack, Product, Read, Statement, flattened
@@ -33,12 +36,13 @@ def loop_function(loop: Loop, target: Target, failing: Failing) -> ir.Function:
     """It takes the steps from ``begin`` to ``end``, for one of ``parts`` tiles of the batch."""
     given, lowering = _entry_parameters(), _Lowering(target, failing)
     (begin, end, part, parts), out = (each.size for each in given), lowering.out
-    if is_tiled := tiles_the_batch(loop, target):
-        rows, unit = loop.rows or 0, batch_unit(loop)
-        low, high = (floor_divide(ceil_divide(rows, unit) * each, parts) * unit for each in (part, part + 1))
-        first = out.index(minimum(low, rows))
-        lowering.tile = first, out.index(minimum(high, rows) - first)
-    with out.loop(begin, end) as done:
+    if tiling := tiling_of(loop, target):
+        loop = fuse_sweeps(loop)
+    with (
+        tiling.each_tile(out, part, parts) if tiling else nullcontext() as tile,
+        out.loop(begin, end) as done,
+    ):
+        lowering.tile = tile
         lowering.step(loop, done)
         if loop.stop != 0:
             with out.only_if(loop.stop):
@@ -48,7 +52,7 @@ def loop_function(loop: Loop, target: Target, failing: Failing) -> ir.Function:
         given,
         out.finish(),
         scratch=frozenset(loop.scratch),
-        private=is_tiled,
+        private=tiling is not None,
         flushes_subnormals=loop.origin.backward,
     )
 
@@ -60,8 +64,7 @@ def _entry_parameters() -> tuple[ir.Var, ...]:
 class _Lowering:
     def __init__(self, target: Target, failing: Failing | None) -> None:
         self.out = Builder()
-        self.tile: tuple[Size, Size] | None = None
-        """The first of this thread's batch items, and how many it has."""
+        self.tile: Tile | None = None
         self._target, self._failing = target, failing
         self._step: Size = 0
 
@@ -102,13 +105,12 @@ class _Lowering:
         may_split = self.tile is None
         if isinstance(work, Kernel):
             lower_kernel(
-                self.out, work.band(*self.tile) if self.tile else work, self._target, may_split=may_split
+                self.out, self.tile.of_kernel(work) if self.tile else work, self._target, may_split=may_split
             )
         elif isinstance(work, Pack):
             lower_pack(self.out, work, self._target)
         else:
-            if self.tile:
-                work = replace(work, a=work.a.rows(*self.tile), result=work.result.rows(*self.tile))
+            work = self.tile.of_product(work) if self.tile else work
             lower_matmul(self.out, work, self._target, self._step, may_split=may_split)
 
     def _inner_loop(self, loop: Loop) -> None:

@@ -1,16 +1,18 @@
-"""Matrix products in the loop IR: calls of the packed routine or of the BLAS."""
+"""Matrix products in the loop IR: register tiles if small, or calls of the packed routine or the BLAS."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from scanengine.graph.sizes import Size
+from scanengine.graph.sizes import Size, floor_divide
 from scanengine.loopir import ir
-from scanengine.loopir.builder import Builder
+from scanengine.loopir.builder import Builder, call, number
 from scanengine.loopir.partition import Target, is_split, work_and_grain
 from scanengine.lowering.program import Pack, Product
 from scanengine.lowering.views import View
+
+_ACCUMULATORS, _TILE_ROWS = 8, 5
 
 
 def lower_pack(out: Builder, pack: Pack, target: Target) -> None:
@@ -23,6 +25,9 @@ def lower_pack(out: Builder, pack: Pack, target: Target) -> None:
 def lower_matmul(out: Builder, product: Product, target: Target, step: Size, *, may_split: bool) -> None:
     a, b, c = product.a, product.b, product.result
     dtype = c.source.dtype
+    if product.is_inline:
+        _inline(out, a, b, c, target.vector_bytes // dtype.itemsize)
+        return
     if product.is_packed:
         with _in_parts(out, product, may_split and is_split(product, target)) as share:
             operands = (_start(a), a.strides[0], _start(b), _start(c), c.strides[0])
@@ -35,6 +40,42 @@ def lower_matmul(out: Builder, product: Product, target: Target, step: Size, *, 
         head = (ir.Address(ir.REGISTERS, 0), ir.Routine("blas", dtype), dtype.itemsize, *c.shape, a.shape[1])
         matrices = (_start(a), *blas_layout(a), _start(b), *blas_layout(b), _start(c), blas_layout(c)[0])
         out.emit(ir.Call(ir.GEMM, (*head, *matrices)))
+
+
+def _inline(out: Builder, a: View, b: View, c: View, lanes: int) -> None:
+    rows, columns = c.shape
+    assert isinstance(columns, int)
+    strips: list[tuple[int, int]] = []
+    while (done := sum(width for _, width in strips)) < columns:
+        strips.append((done, min(lanes, 1 << (columns - done).bit_length() - 1)))
+    for group in (strips[at : at + _ACCUMULATORS] for at in range(0, len(strips), _ACCUMULATORS)):
+        most = min(_ACCUMULATORS // len(group), _TILE_ROWS)
+        height = max(n for n in range(1, most + 1) if rows % n == 0) if isinstance(rows, int) else 1
+        with out.loop(0, floor_divide(rows, height)) as tile:
+            _tile(out, a.rows(tile * height, height), b, c.rows(tile * height, height), group)
+
+
+def _tile(out: Builder, a: View, b: View, c: View, strips: list[tuple[int, int]]) -> None:
+    """A few rows of `c`. Each strip of a row, a first column and a width, is summed in a vector register."""
+    (height, depth), dtype = a.shape, c.source.dtype
+    assert isinstance(height, int)
+    sums = {(row, *strip): out.alloc(dtype, strip[1], "sums") for row in range(height) for strip in strips}
+    for (_, _, width), total in sums.items():
+        with out.loop(0, width, is_vector=True) as lane:
+            out.emit(ir.Store(total, lane, number(0, dtype)))
+    with out.loop(0, depth) as at:
+        factors = [out.let(_element(a, row, at)) for row in range(height)]
+        for (row, first, width), total in sums.items():
+            with out.loop(0, width, is_vector=True) as lane:
+                term = call("multiply", factors[row], _element(b, at, first + lane))
+                out.emit(ir.Store(total, lane, call("add", ir.Load(total, lane), term)))
+    for (row, first, width), total in sums.items():
+        with out.loop(0, width, is_vector=True) as lane:
+            out.emit(ir.Store(c.buffer, _element(c, row, first + lane).index, ir.Load(total, lane)))
+
+
+def _element(matrix: View, row: Size, column: Size) -> ir.Load:
+    return ir.Load(matrix.buffer, matrix.row(row).row(column).offset)
 
 
 def blas_layout(view: View) -> tuple[Size, int]:

@@ -20,7 +20,7 @@ from scanengine.ops.leaves import BOOL, INDEX
 from scanengine.ops.reduce import COMBINERS, identity_of
 
 _FLOAT64, _INT32 = np.dtype("float64"), np.dtype("int32")
-_BLOCK = 1024
+FLOAT32_TERMS = 1024
 """The most terms that are summed in float32. Longer sums are added up from such blocks in float64."""
 _TILE = 256
 _FEW = 7
@@ -53,6 +53,7 @@ class _Nest:
         self.point: dict[int, Size] = {}
         self.ranges: dict[int, tuple[Size, Size]] = {axis: (0, n) for axis, n in enumerate(kernel.shape)}
         self.parallel, self.reduced = kernel.axes(AxisKind.PARALLEL), kernel.axes(AxisKind.REDUCED)
+        self.unreduced = [axis for axis in self.ranges if axis not in self.reduced]
         self.totals = [store for store in kernel.stores if store.mode not in ("set", "add")]
 
     def emit(self) -> None:
@@ -67,7 +68,7 @@ class _Nest:
         elif last_is_parallel and self.reduced:
             self._reduce_across_lanes()
         else:
-            with self._over(self.parallel):
+            with self._over(self.unreduced):
                 self._store_totals(self._reduced_along_lanes())
 
     # Threads.
@@ -174,7 +175,7 @@ class _Nest:
                 self._store_totals([total])
 
     def _sum_dtype(self, store: Store) -> DType:
-        is_long = store.mode == "sum" and not at_most(self.kernel.extent(AxisKind.REDUCED), _BLOCK)
+        is_long = store.mode == "sum" and not at_most(self.kernel.extent(AxisKind.REDUCED), FLOAT32_TERMS)
         return _FLOAT64 if is_long and _total_dtype(store) == FLOAT32 else _total_dtype(store)
 
     def _reduced_along_lanes(self) -> list[ir.Var]:
@@ -193,7 +194,7 @@ class _Nest:
         reductions += [ir.Reduction("sum", count) for count in nans.values()]
         with (
             self._over(self.reduced[:-1]),
-            self._in_blocks(self.reduced[-1], _BLOCK) if wide else ExitStack(),
+            self._in_blocks(self.reduced[-1], FLOAT32_TERMS) if wide else ExitStack(),
         ):
             with self._over(self.reduced[-1:], is_vector=True, reductions=tuple(reductions)):
                 self._plain_stores()
@@ -223,7 +224,7 @@ class _Nest:
 
     def _reduce_across_lanes(self) -> None:
         """The vector runs across the results, a tile of which is kept in an array."""
-        out, (*outer, inner) = self.out, self.parallel
+        out, (*outer, inner) = self.out, self.unreduced
         size = self.kernel.shape[inner]
         width = size if isinstance(size, int) and size <= _TILE else None
         with self._over(outer), ExitStack() if width else self._in_blocks(inner, _TILE):

@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from scanengine._dump import dump
+from scanengine.loopir.chains import shorten_chains
 from scanengine.loopir.ir import Function
 from scanengine.loopir.outline import outline
 from scanengine.loopir.partition import Target
 from scanengine.loopir.printer import as_text
 from scanengine.loopir.promote import promote
+from scanengine.loopir.registers import keep_in_registers
 from scanengine.loopir.unroll import unroll
 from scanengine.loopir.verify import verify
 from scanengine.passes.verify import is_verifying
 
-PASSES: Sequence[Callable[[Function, Target], Function]] = (unroll, promote, outline)
+PASSES: Sequence[Callable[[Function, Target], Function]] = (
+    unroll,
+    keep_in_registers,
+    shorten_chains,
+    promote,
+    outline,
+)
 
 
 def optimise(function: Function, target: Target) -> Function:

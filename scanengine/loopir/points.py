@@ -81,9 +81,9 @@ class Points:
         buffer, index = store.access.source, self._index(store.access, point)
         assert isinstance(buffer, Buffer)
         with self._out.only_if(_exists(store.access)):
-            if store.mode == "add":
+            if store.mode == "add" or store.accumulates:
                 old = cast(ir.Load(buffer, index), working_dtype(buffer.dtype))
-                value = call("add", old, self.values[store.instruction])
+                value = call("add", old, cast(value or self.values[store.instruction], old.dtype))
             elif value is None:
                 value = self._as_stored.get(store.instruction) or self.values[store.instruction]
             self._out.emit(ir.Store(buffer, index, _narrowed(value, buffer.dtype)))

@@ -61,6 +61,8 @@ class _Printer:
                 return self._size(size)
             case ir.Load(buffer, index):
                 return f"{self._name(buffer, 'b')}[{self._size(index)}]"
+            case ir.SumOfLanes(buffer):
+                return f"sum({self._name(buffer, 'b')})"
             case ir.Apply(function, dtype, operands):
                 return f"{dtype if function == 'cast' else function}({', '.join(map(self._expr, operands))})"
         return self._atom(expr)

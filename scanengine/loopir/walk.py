@@ -31,6 +31,7 @@ from scanengine.loopir.ir import (
     Spawn,
     Statement,
     Store,
+    SumOfLanes,
     Var,
 )
 from scanengine.lowering.kernel import cost_of_function
@@ -77,7 +78,9 @@ def uses_of(statement: Statement) -> list[Parameter]:
     """All that `statement` itself names, other than to declare it."""
     found: list[Parameter] = [*leaves(sizes_of(statement))]
     for expr in expressions_of(statement):
-        found += [expr] if isinstance(expr, Var) else [expr.buffer] if isinstance(expr, Load) else []
+        found += (
+            [expr] if isinstance(expr, Var) else [expr.buffer] if isinstance(expr, Load | SumOfLanes) else []
+        )
     match statement:
         case Set(var):
             found.append(var)
@@ -177,6 +180,8 @@ class Copier:
                 return Index(self.size(size), dtype)
             case Load(buffer, index):
                 return Load(*self._element(buffer, index))
+            case SumOfLanes(buffer):
+                return SumOfLanes(self._buffers.get(buffer, buffer))
             case Apply(function, dtype, operands):
                 return Apply(function, dtype, tuple(map(self._expr, operands)))
         return expr

@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.origin import Origin
@@ -15,7 +15,9 @@ from scanengine.graph.walk import users_in
 from scanengine.lowering import kernels
 from scanengine.lowering.kernel import AxisKind, Kernel
 from scanengine.lowering.program import Assign, If, Machine, Read, Reserve, Statement
+from scanengine.lowering.schedule import without_ones
 from scanengine.lowering.views import Buffer, Counting, Literal, Source, Variable, View
+from scanengine.ops.movement import Assume, Reshape
 from scanengine.ops.predicates import ALWAYS, Branch, Path, Predicate
 from scanengine.ops.regions import lazy_reads, regions_of
 from scanengine.ops.scan import Scan
@@ -59,6 +61,7 @@ class Block:
         """That of the statements now being emitted."""
         self.roots = set(roots)
         self.packed: dict[Value, Buffer] = {}
+        self.row_major: dict[Value, View] = {}
         self._destinations = dict(destinations)
         self._unread: defaultdict[Source, dict[tuple[Value, Node | None], None]] = defaultdict(dict)
         """The reads of each buffer that are still to come. None stands for the end of the block."""
@@ -201,10 +204,23 @@ class Block:
     def target(self, value: Value) -> View:
         """Where to compute `value`: its destination, its part of a concatenation, or a new buffer."""
         if value not in self._destinations:
-            self._destinations[value] = self._part_of_concatenation(value) or self.allocate(value)
+            self._destinations[value] = self._within_reader(value) or self.allocate(value)
         return self._destinations[value]
 
-    def _part_of_concatenation(self, value: Value) -> View | None:
+    def _within_reader(self, value: Value) -> View | None:
+        """The memory that what reads `value` would copy it to, even after a reshape."""
+        if found := self.part_of_concatenation(value):
+            return found
+        for reshaped in (user.outputs[0] for user in self.users[value] if isinstance(user.op, Reshape)):
+            is_respelled = isinstance(reshaped.op, Assume)
+            is_alike = is_respelled or without_ones(reshaped.shape) == without_ones(value.shape)
+            if is_alike and (
+                view := self._destinations.get(reshaped) or self.part_of_concatenation(reshaped)
+            ):
+                return replace(view, shape=value.shape) if is_respelled else view.reshaped(value.shape)
+        return None
+
+    def part_of_concatenation(self, value: Value) -> View | None:
         for user in self.users[value]:
             whole = user.outputs[0]
             # Memory reserved in a branch, or before its size is known, would not do for the other parts.

@@ -26,7 +26,9 @@ def describe_statements(
                 grid = shape(statement.shape)
                 yield f"{indent}{_contents(statement)} over {grid}  ({_lines(statement.origins)})"
             case Product(a, _, result, origin, is_packed, is_hoisted):
-                kind = "packed product" if is_packed else "product"
+                kind = (
+                    "packed product" if is_packed else "inline product" if statement.is_inline else "product"
+                )
                 moved = ", hoisted out of the steps" if is_hoisted else ""
                 yield f"{indent}{kind} {shape(a.shape)} -> {shape(result.shape)}  ({_lines([origin])}{moved})"
             case Pack(matrix):

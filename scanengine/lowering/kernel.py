@@ -66,6 +66,8 @@ class Store:
     instruction: int
     access: Access
     mode: str = "set"
+    accumulates: bool = False
+    """Whether a sum is added to what the memory holds."""
 
     @property
     def is_reduction(self) -> bool:

@@ -9,7 +9,7 @@ from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Shape, Size
 from scanengine.lowering.kernel import Access, Apply, AxisKind, Kernel, Load, Lookup, Store
 from scanengine.lowering.schedule import Task, full_shape
-from scanengine.lowering.views import View
+from scanengine.lowering.views import Counting, View
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.reduce import Reduce
@@ -29,13 +29,26 @@ def _strides_in(shape: Shape, own: Shape, strides: Shape) -> Shape:
     )
 
 
+def _counted_axis(index: View, size: Size) -> int | None:
+    """The axis along which `index` just counts through all `size` positions, as in `take_along_axis`."""
+    moving = [axis for axis, stride in enumerate(index.strides) if stride != 0 and index.shape[axis] != 1]
+    is_range = isinstance(index.source, Counting) and index.offset == 0 and len(moving) == 1
+    return moving[0] if is_range and (index.shape[moving[0]], index.strides[moving[0]]) == (size, 1) else None
+
+
 def _indexed(
-    view: View, axis: int, indices: Sequence[int], index_rank: int
+    view: View, axis: int, indices: Sequence[View | None], rank: int, load: Callable[[int], int]
 ) -> tuple[Shape, tuple[Lookup, ...]]:
-    """The strides of ``view[:, ..., i, j]``, and the lookups for the instructions `indices`."""
-    end = axis + len(indices)
-    lookups = tuple(map(Lookup, indices, view.shape[axis:end], view.strides[axis:end]))
-    return (*view.strides[:axis], *[0] * index_rank, *view.strides[end:]), lookups
+    """The strides and the lookups of ``view[:, ..., i, j]``. `load` gives the instruction for an index."""
+    along: list[Size] = [0] * rank
+    lookups = []
+    for at, index in enumerate(indices):
+        size, stride = view.shape[axis + at], view.strides[axis + at]
+        if index and (counted := _counted_axis(index, size)) is not None:
+            along[counted] += stride
+        else:
+            lookups.append(Lookup(load(at), size, stride))
+    return (*view.strides[:axis], *along, *view.strides[axis + len(indices) :]), tuple(lookups)
 
 
 def _spread(sizes: Shape, axis: int, rank: int, filler: Size) -> Shape:
@@ -66,8 +79,10 @@ class _Fusion:
                 return self._emit(Apply(function, dtype, tuple(self._operand(x, shape) for x in node.inputs)))
             case Gather(axis):
                 view, indices = self._view_of(node.inputs[0]), node.inputs[1:]
-                positions = [self._operand(index, shape, axis) for index in indices]
-                strides, lookups = _indexed(view, axis, positions, indices[0].ndim)
+                stored = [None if index in self.computed else self._view_of(index) for index in indices]
+                strides, lookups = _indexed(
+                    view, axis, stored, indices[0].ndim, lambda at: self._operand(indices[at], shape, axis)
+                )
                 return self._emit(
                     Load(Access(view.source, view.offset, _strides_in(shape, shape, strides), lookups))
                 )
@@ -115,15 +130,18 @@ def scatter(node: Node, view_of: ViewOf, target: View) -> Kernel:
     assert isinstance(node.op, Scatter)
     _, part, *indices = node.inputs
     axis, rank = node.op.axis, indices[0].ndim
-    loads = [
-        Load(Access(view.source, view.offset, _spread(view.strides, axis, part.ndim, 0)))
-        for view in map(view_of, indices)
-    ]
-    strides, lookups = _indexed(target, axis, range(len(loads)), rank)
+    views, loads = [view_of(index) for index in indices], list[Load]()
+
+    def load(at: int) -> int:
+        loads.append(
+            Load(Access(views[at].source, views[at].offset, _spread(views[at].strides, axis, part.ndim, 0)))
+        )
+        return len(loads) - 1
+
+    strides, lookups = _indexed(target, axis, views, rank, load)
     store = Store(
         len(loads), Access(target.source, target.offset, strides, lookups), "add" if node.op.adds else "set"
     )
-    kinds = tuple(
-        AxisKind.SERIAL if axis <= each < axis + rank else AxisKind.PARALLEL for each in range(part.ndim)
-    )
+    may_meet = [axis <= each < axis + rank and strides[each] == 0 for each in range(part.ndim)]
+    kinds = tuple(AxisKind.SERIAL if each else AxisKind.PARALLEL for each in may_meet)
     return Kernel(part.shape, kinds, (*loads, Load(_access(view_of(part)))), (store,), (node.origin,))

@@ -6,12 +6,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from scanengine.graph.node import Node, Value
-from scanengine.graph.sizes import Atom, Size, as_atom, floor_divide, leaves, less, maximum, minimum, product
+from scanengine.graph.sizes import (
+    Atom,
+    Size,
+    as_atom,
+    floor_divide,
+    leaves,
+    less,
+    maximum,
+    minimum,
+    product,
+    select,
+)
 from scanengine.lowering.block import SMALL_STATE, Block
+from scanengine.lowering.independence import batch_axes, batch_rows
 from scanengine.lowering.program import Assign, If, Loop, Reserve, Statement, assigned_in, flattened
-from scanengine.lowering.rows import independent_rows
 from scanengine.lowering.views import Buffer, Variable, View, of_size
+from scanengine.ops.leaves import Undefined
 from scanengine.ops.scan import Carry, Scan
+from scanengine.ops.slices import Slice, whole, window_of
 from scanengine.ops.updates import updated_in_place
 
 RunBlock = Callable[[Block, Mapping[Value, View]], None]
@@ -30,11 +43,16 @@ class _Home:
 
     rows: View
     period: int | None
+    every: int | None = None
+    """If only every so many states are wanted: they have rows of their own, after the two that alternate."""
 
     def at(self, boundary: Size) -> View:
         """The state between the positions ``boundary - 1`` and `boundary`."""
         wraps = 0 if self.period is None else self.period * floor_divide(boundary, self.period)
-        return self.rows.row(boundary - wraps)
+        if self.every is None:
+            return self.rows.row(boundary - wraps)
+        kept = floor_divide(boundary, self.every)
+        return self.rows.row(select(boundary - kept * self.every, boundary - wraps, 2 + kept))
 
 
 def lower_loop(outside: Block, node: Node, run_block: RunBlock) -> dict[Value, View]:
@@ -99,12 +117,31 @@ class _LoopLowering:
             if taken is not None:
                 return _Home(replace(taken, shape=(1, *taken.shape), strides=(0, *taken.strides)), 1)
             home = _Home(self._rows(carry.current, 1), 1)
+        elif every := self._sampling(carry):
+            home = _Home(self._rows(carry.current, floor_divide(self.loop.length, every) + 3), 2, every)
         elif carry.current in stacked or carry.next in stacked:
             home = _Home(self._rows(carry.current, self.capacity + 1), None)
         else:
             home = _Home(self._rows(carry.current, 2), 2)
-        self.outside.copy(self.outside.view(carry.initial), home.at(self.start), self.node.origin)
+        if not isinstance(carry.initial.op, Undefined):
+            self.outside.copy(self.outside.view(carry.initial), home.at(self.start), self.node.origin)
         return home
+
+    def _sampling(self, carry: Carry) -> int | None:
+        """The stride of a slice from the first row on, if nothing else reads the history of `carry`."""
+        loop = self.loop
+        results = zip(loop.stacks, loop.results(self.node).stacked, strict=True)
+        match [(stack.value, rows) for stack, rows in results if stack.value in (carry.current, carry.next)]:
+            case [(carry.current, rows)] if rows not in self.outside.roots and not (
+                loop.reverse or loop.stop
+            ):
+                match self.outside.users[rows]:
+                    case [user] if isinstance(user.op, Slice) and window_of(user)[1:] == whole(
+                        rows.shape[1:]
+                    ):
+                        start, _, every = window_of(user)[0]
+                        return every if start == 0 and isinstance(every, int) and every > 1 else None
+        return None
 
     def _stacks(self, homes: Mapping[Carry, _Home]) -> tuple[dict[Value, View], dict[Value, View]]:
         """The rows of every stacked value, and those of them that the steps must copy their value to."""
@@ -112,6 +149,9 @@ class _LoopLowering:
         histories: dict[Value, View] = {}
         filled: dict[Value, View] = {}
         for carry, home in homes.items():
+            if home.every:
+                histories[carry.current] = replace(home.rows.rows(2, self.capacity), sampled=home.every)
+                continue
             is_copied = home.period is not None
             if is_copied and not (carry.current in stacked and carry.next in stacked.keys() - filled):
                 continue
@@ -122,7 +162,10 @@ class _LoopLowering:
             if is_copied:
                 self.outside.copy(home.at(0), rows.row(self.start), self.node.origin)
                 filled[carry.next] = histories[carry.next]
-        filled |= {value: self._rows(value, self.capacity) for value in stacked if value not in histories}
+        for stack, result in zip(self.loop.stacks, self.loop.results(self.node).stacked, strict=True):
+            if stack.value not in histories and stack.value not in filled:
+                part = None if self.loop.stop else self.outside.part_of_concatenation(result)
+                filled[stack.value] = part or self._rows(stack.value, self.capacity)
         return histories | filled, filled
 
     def _emit(self, statements: Sequence[Statement], stopped: Size) -> None:
@@ -135,10 +178,9 @@ class _LoopLowering:
             outside.emit(Reserve(buffer))
         title = ("backward " if origin.backward else "") + loop.label
         if loop.stop is None:
-            rows = independent_rows(loop)
-            outside.emit(
-                Loop(_atom(self.step), loop.length, body, origin, title, loop.reverse, 0, scratch, rows)
-            )
+            rows, batch = batch_rows(loop), batch_axes(loop)
+            step = _atom(self.step)
+            outside.emit(Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch))
             return
         first, offset, done = Variable(), Variable(), _atom(self.steps)
         body = [Assign(_atom(self.step), first.size + offset.size), *body, Assign(done, self.step + 1)]

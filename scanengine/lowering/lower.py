@@ -74,7 +74,7 @@ def run_block(here: Block, given: Mapping[Value, View]) -> None:
     """Emit the statements that compute the block's roots from the views `given`."""
     for value, view in given.items():
         here.place(value, view)
-    for task in schedule(here.regions, fuse=here.context.fuse):
+    for task in schedule(here.regions, here.context.machine, fuse=here.context.fuse):
         with here.under(task.predicate):
             results = {Kind.FUSED: _fused, Kind.COPY: _copied, Kind.UPDATE: _update}.get(task.kind, _single)(
                 here, task

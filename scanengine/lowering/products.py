@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from scanengine.graph.node import Node, Value
-from scanengine.graph.sizes import ceil_divide
+from scanengine.graph.sizes import at_most, ceil_divide, product
 from scanengine.lowering.block import Block
 from scanengine.lowering.program import Pack, Product, Reserve
 from scanengine.lowering.views import Buffer, View
 from scanengine.ops.product import MatMul
+
+_LARGEST_INLINE = 8192
 
 
 def lower_product(here: Block, node: Node) -> View:
@@ -18,13 +20,36 @@ def lower_product(here: Block, node: Node) -> View:
     [value] = node.outputs
     machine = here.context.machine
     is_packed = bool(machine.panel_bytes and here.parent) and b.ndim == 2 and not here.is_local(b)
+    is_inline = bool(machine.panel_bytes and here.parent) and _is_small(
+        a, b, machine.panel_bytes if is_packed else None
+    )
     suits: Callable[[View], bool] = _suits_blas if machine.needs_blas_layout else lambda view: True
-    left = _in_memory(here, a, _has_plain_rows if is_packed else suits)
-    right = _packed(here, b) if is_packed else _in_memory(here, b, suits)
+    if is_inline:
+        is_packed, left, right = False, _in_memory(here, a, lambda view: True), _with_plain_rows(here, b)
+    else:
+        left = _in_memory(here, a, _has_plain_rows if is_packed else suits)
+        right = _packed(here, b) if is_packed else _in_memory(here, b, suits)
     target = here.target(value)
     result = target if _has_plain_rows(target) and target.is_ascending else here.allocate(value)
-    here.emit(Product(left, right, result, node.origin, is_packed, node.op.is_hoisted))
+    here.emit(Product(left, right, result, node.origin, is_packed, node.op.is_hoisted, is_inline))
     return result
+
+
+def _is_small(a: Value, b: Value, panel_bytes: int | None) -> bool:
+    """Weights that fill a panel are packed all the same."""
+    is_known = b.ndim == 2 and all(isinstance(size, int) and size > 0 for size in (*a.shape, *b.shape))
+    is_narrow = panel_bytes is None or at_most(b.shape[-1] * b.dtype.itemsize + 1, panel_bytes)
+    return is_known and is_narrow and at_most(product(a.shape) * b.shape[-1], _LARGEST_INLINE)
+
+
+def _with_plain_rows(here: Block, b: Value) -> View:
+    """An invariant is copied once, before the loop."""
+    if here.is_local(b) or here.parent is None:
+        return _in_memory(here, b, _has_plain_rows)
+    if b not in here.row_major:
+        with here.parent.under(here.when_needed(b)):
+            here.row_major[b] = _in_memory(here.parent, b, _has_plain_rows)
+    return here.row_major[b]
 
 
 def _has_plain_rows(view: View) -> bool:

@@ -19,6 +19,8 @@ class Machine(NamedTuple):
     """If products in loops read packed weights, the width of one panel of columns."""
     needs_blas_layout: bool
     """Whether other products need one unit stride in each matrix."""
+    has_vector_lookups: bool = True
+    """Whether a kernel loses nothing by reading at indices that come from data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,8 @@ class Product:
     origin: Origin
     is_packed: bool = False
     is_hoisted: bool = False
+    is_inline: bool = False
+    """Whether it is so small that a step does it itself. The rows of `b` are then contiguous."""
 
     @property
     def work(self) -> Size:
@@ -105,6 +109,8 @@ class Loop:
     """The buffers whose contents no step passes on."""
     rows: Size | None = None
     """If set, the first axis of all the body's work has this length, and its positions never meet."""
+    batch: Shape = ()
+    """The same for as many leading axes as it holds for. Axes of 1 are left out, and may come anywhere."""
 
     def position(self, done: Size) -> Size:
         """The counter's value after `done` steps."""

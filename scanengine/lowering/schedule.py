@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from scanengine.graph.node import Node, Value
-from scanengine.graph.sizes import Shape
+from scanengine.graph.sizes import Shape, at_most, product
 from scanengine.graph.walk import reversed_edges, users_in
 from scanengine.lowering.overwrites import Overwrites
+from scanengine.lowering.program import Machine
 from scanengine.ops.control import Guard
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, Scatter
@@ -26,6 +27,7 @@ from scanengine.ops.regions import Regions
 from scanengine.ops.slices import SetSlice, Slice
 
 VIEWS = (Reshape, Transpose, Broadcast, Slice, Constant, FromSize, Iota, Undefined)
+_FEW_LANES = 15
 MAX_FUSED = 160
 """Bounds a kernel's registers, and the time that its compiler takes."""
 
@@ -75,12 +77,21 @@ def _reduced_axes(node: Node) -> tuple[int, ...] | None:
     return tuple(at for at, axis in enumerate(axes) if axis in node.op.axes)
 
 
-def schedule(regions: Regions, *, fuse: bool) -> list[Task]:
-    return _Scheduler(regions, fuse).tasks()
+def _looks_up_lanes(node: Node) -> bool:
+    """Whether each lane of a vector would read from an address of its own, which keeps a kernel scalar."""
+    if not isinstance(node.op, Gather):
+        return False
+    (x, index, *others), [result] = node.inputs, node.outputs
+    rest = x.shape[node.op.axis + 1 + len(others) :]
+    return not without_ones(rest) and bool(index.ndim) and not at_most(product(result.shape), _FEW_LANES)
+
+
+def schedule(regions: Regions, machine: Machine, *, fuse: bool) -> list[Task]:
+    return _Scheduler(regions, machine, fuse).tasks()
 
 
 class _Scheduler:
-    def __init__(self, regions: Regions, fuse: bool) -> None:
+    def __init__(self, regions: Regions, machine: Machine, fuse: bool) -> None:
         self._regions = regions
         self._nodes = [node for node in regions.order if not isinstance(node.op, Input | Parameter)]
         self._users = users_in(self._nodes)
@@ -96,6 +107,7 @@ class _Scheduler:
             if is_pointwise or (fuse and self._is_fusable_reshape(node)):
                 self._pointwise.add(node)
         self._overwrites = Overwrites(regions, self._users, self._pointwise)
+        self._alone = set() if machine.has_vector_lookups else set(filter(_looks_up_lanes, self._nodes))
 
     def _is_fusable_reshape(self, node: Node) -> bool:
         if not isinstance(node.op, Reshape):
@@ -110,6 +122,7 @@ class _Scheduler:
         return (
             maker in self._pointwise
             and maker not in self._overwrites.copied
+            and maker not in self._alone
             and (reader in self._pointwise or isinstance(reader.op, Reduce) or self._adds(value, reader))
             and value not in reader.operands[len(reader.inputs) :]
             and not (isinstance(reader.op, Gather) and value is reader.inputs[0])
@@ -201,6 +214,7 @@ class _Scheduler:
     def _can_share(self, task: Task, tree: Task) -> bool:
         agree = task.reduced is None or tree.reduced is None or task.reduced == tree.reduced
         agree = agree and not (task.before & tree.after or task.after & tree.before)
+        agree = agree and self._alone.isdisjoint((task.nodes[-1], tree.nodes[-1]))
         return tree.kind is Kind.FUSED and agree and len(task.nodes) + len(tree.nodes) <= self._limit
 
     def _with_updates_delayed(self, tasks: list[Task], task_of: dict[Node, Task]) -> list[Task]:

@@ -10,7 +10,7 @@ from scanengine.graph.node import Array, DType, TensorType
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Shape, Size, product, terms_of, total
 from scanengine.ops.leaves import INDEX
-from scanengine.ops.slices import Window
+from scanengine.ops.slices import Span, Window
 
 
 class Variable(Atom):
@@ -87,6 +87,8 @@ class View:
     offset: Size
     shape: Shape
     strides: Shape
+    sampled: int = 1
+    """Only every so many rows exist, one after another. Such a view is good only for slicing those out."""
 
     @property
     def buffer(self) -> Buffer:
@@ -121,7 +123,9 @@ class View:
 
     def coincides_with(self, other: View) -> bool:
         """Whether a copy from one to the other would move nothing."""
-        return (self.source, self.offset, self.strides) == (other.source, other.offset, other.strides)
+        strides = zip(self.shape, self.strides, other.strides, strict=False)
+        is_alike = len(self.strides) == len(other.strides) and all(n == 1 or a == b for n, a, b in strides)
+        return (self.source, self.offset) == (other.source, other.offset) and is_alike
 
     def has_unit_stride(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
@@ -133,6 +137,8 @@ class View:
         return replace(self, offset=self.offset + start * self.strides[0], shape=(length, *self.shape[1:]))
 
     def sliced(self, window: Window) -> View:
+        if self.sampled > 1:
+            window = (Span(0, window[0].length), *window[1:])
         pairs = list(zip(window, self.strides, strict=True))
         offset = self.offset + total(span.start * stride for span, stride in pairs)
         shape = tuple(span.length for span in window)

@@ -16,10 +16,12 @@ from scanengine.passes.padding import pad_by_concatenation
 from scanengine.passes.products import expand_products, orient_products
 from scanengine.passes.prune import prune
 from scanengine.passes.ranges import compute_ranges
+from scanengine.passes.rematerialise import rematerialise
 from scanengine.passes.rewrite import RewriteError, Roots, Target
 from scanengine.passes.simplify import simplify
 from scanengine.passes.sums import sum_after_loops
 from scanengine.passes.totals import widen_scatters, widen_totals
+from scanengine.passes.unstack import unstack
 from scanengine.passes.untaken import foresee_branches
 from scanengine.passes.verify import is_verifying, verify
 from scanengine.shapecheck.listing import as_text
@@ -55,9 +57,12 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         defer_products,
         move_transposes,
         expand_products,
+        unstack,
         pad_by_concatenation,
         simplify,
         simplify_loops,
+        prune,
+        rematerialise,
         prune,
     ),
 }

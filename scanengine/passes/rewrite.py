@@ -18,6 +18,8 @@ class Target(NamedTuple):
 
     product_rows: int | None
     """From how many rows a product in a step is as fast as a batched one. None if it never is."""
+    rematerialises: bool = False
+    """Whether a loop over segments of a few steps each costs little more than one loop."""
 
 
 class RewriteError(Exception):

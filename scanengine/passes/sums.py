@@ -40,6 +40,7 @@ from scanengine.passes.stacking import can_stack, run_stacking
 
 _MAX_TERMS = 64
 _SMALL_SUM = 64
+_SMALL_MATRIX, _FEW_ROWS = 256, 16
 
 Finish = Callable[[Value, OverTime, dict[Carry, Value]], Value]
 """Adds a term's sum over time to a total, given the stacked values and the final carries."""
@@ -56,12 +57,13 @@ class _Term(NamedTuple):
 
 
 def sum_after_loops(roots: Roots, target: Target) -> Roots:
-    return rewrite_loops(roots, lambda loop: _Sums(loop).take_apart())
+    return rewrite_loops(roots, lambda loop: _Sums(loop, target).take_apart())
 
 
 class _Sums:
-    def __init__(self, loop: Scan) -> None:
+    def __init__(self, loop: Scan, target: Target) -> None:
         self.loop = loop
+        self.target = target
         self.wanted: list[Value] = []
         self.new_carries: list[Carry] = []
 
@@ -135,7 +137,7 @@ class _Sums:
     def _summed(self, value: Value) -> Finish | None:
         match value:
             case Value(MatMul(), [a, g]) if (
-                a.ndim == 2 and not _is_small_outer_product(a, g) and self._stacks(a, g)
+                a.ndim == 2 and not _is_small(a, g, self.target) and self._stacks(a, g)
             ):
                 return lambda _, over_time, finals: matmul(
                     swap_last(_all_rows(swap_last(over_time.of(a)))),
@@ -169,8 +171,13 @@ def _commutes_with_sums(value: Value) -> bool:
     return isinstance(value.op, Reshape | Transpose) or (is_cast and value.node.origin.backward)
 
 
-def _is_small_outer_product(a: Value, g: Value) -> bool:
-    return a.shape[1] == 1 and at_most(a.shape[0] * g.shape[1], _SMALL_SUM)
+def _is_small(a: Value, g: Value, target: Target) -> bool:
+    """Whether a step adds the product to its total in less time than it would take to store the factors."""
+    count = a.shape[0] * g.shape[1]
+    is_in_registers = target.product_rows is not None and at_most(count, _SMALL_MATRIX)
+    return (a.shape[1] == 1 and at_most(count, _SMALL_SUM)) or (
+        is_in_registers and at_most(a.shape[1], _FEW_ROWS)
+    )
 
 
 def _all_rows(x: Value) -> Value:

@@ -23,7 +23,7 @@ _WIDE = np.dtype("float64")
 _FEW_TERMS = 1 << 13
 """So many equal terms drift by about 1e-4."""
 _LARGE_TABLE = 1 << 16
-"""A table of so many elements spreads its terms over its rows, and is not worth three times the memory."""
+"""A total of so many elements would leave the cache if it were widened, and slow every step."""
 
 
 def widen_totals(roots: Roots, target: Target) -> Roots:
@@ -91,7 +91,7 @@ def _adds_to(total: Value, node: Node) -> bool:
 
 def _is_worth_widening(node: Node, carry: Carry, sums: set[Value]) -> bool:
     if not any(isinstance(x.op, Scatter | SetSlice) for x in sums):
-        return len(sums) > 1
+        return len(sums) > 1 and not at_most(_LARGE_TABLE, product(carry.current.shape))
     count = product(carry.current.shape)
     is_large = at_most(_LARGE_TABLE, count) or at_most(node.sizes[0], count)
     # To convert a total that an enclosing loop passes on would cost all of it at each of its steps.

@@ -1,0 +1,114 @@
+"""The axes along which a loop's batch items are independent, so each can go through all the steps alone."""
+
+from __future__ import annotations
+
+from scanengine.graph.node import Node, Value, scalars_in
+from scanengine.graph.sizes import Shape, Size
+from scanengine.lowering.schedule import VIEWS, without_ones
+from scanengine.ops.elementwise import Elementwise
+from scanengine.ops.gather import Gather, Scatter
+from scanengine.ops.leaves import Iota
+from scanengine.ops.movement import Broadcast, Reshape, Transpose, repeated_axes
+from scanengine.ops.product import MatMul
+from scanengine.ops.reduce import Reduce, RunningSum
+from scanengine.ops.scan import Scan
+from scanengine.ops.slices import Concat, SetSlice, Slice, Span, window_of
+
+
+def batch_axes(loop: Scan) -> Shape:
+    """The most leading axes that all the steps' work has and none of it crosses, axes of 1 aside."""
+    kept = [*(carry.current for carry in loop.carries), *loop.step_results()]
+    axes = without_ones(kept[0].shape) if kept else ()
+    count = 0
+    while count < len(axes) and _private_values(loop, axes[: count + 1]):
+        count += 1
+    return axes[:count]
+
+
+def batch_rows(loop: Scan) -> Size | None:
+    """The length of the first axis, if it is one of those and the steps index no state by it."""
+    private = _private_values(loop, batch_axes(loop)[:1]) if batch_axes(loop) else set()
+    is_looked_up = any(x.op == Gather(0) and x.inputs[0] in private for x in private)
+    lengths = {x.shape[0] for x in private}
+    is_scattered = any(isinstance(x.op, Scatter) for x in private)
+    return (
+        lengths.pop()
+        if len(lengths) == 1 and 1 not in lengths and not (is_looked_up or is_scattered)
+        else None
+    )
+
+
+def _private_values(loop: Scan, batch: Shape) -> set[Value]:
+    """What the steps write, if each item of `batch` has a part of it to itself. Any may read the rest."""
+    private = {carry.current for carry in loop.carries}
+    if not all(_batch_end(value, batch) for value in (*private, *loop.step_results())):
+        return set()
+    for node in loop.nodes:
+        if any(loop.owns(x) and x is not loop.step for x in scalars_in(node.sizes)):
+            return set()
+        if private.isdisjoint(node.inputs) and _is_surely_a_view(node):
+            continue
+        end = _batch_end(node.outputs[0], batch)
+        if not (end and _keeps_items_apart(node, end, loop, private)):
+            return set()
+        private.add(node.outputs[0])
+    return private | set(loop.step_results())
+
+
+def _batch_end(value: Value, batch: Shape) -> int:
+    """How many leading axes of `value` make up `batch`, or 0 if none do."""
+    return next((end for end in range(value.ndim + 1) if without_ones(value.shape[:end]) == batch), 0)
+
+
+def _is_surely_a_view(node: Node) -> bool:
+    if isinstance(node.op, Reshape):
+        return without_ones(node.inputs[0].shape) == without_ones(node.outputs[0].shape)
+    return isinstance(node.op, VIEWS)
+
+
+def _counts_rows(index: Value) -> bool:
+    """Whether ``index[i, ...]`` is ``i``."""
+    rows = index.shape[:1]
+    while isinstance(index.op, Broadcast | Reshape) and rows and index.shape[:1] == rows:
+        if isinstance(index.op, Broadcast) and repeated_axes(index)[0] != 0:
+            return False
+        index = index.inputs[0]
+    return isinstance(index.op, Iota) and index.shape == rows
+
+
+def _keeps_items_apart(node: Node, end: int, loop: Scan, private: set[Value]) -> bool:
+    """The first `end` axes of the result are the batch."""
+    leading = node.outputs[0].shape[:end]
+    is_aligned = all(x.shape[:end] == leading for x in node.inputs if x in private)
+    match node.op:
+        case Elementwise():
+            return is_aligned
+        case Reshape():
+            return _batch_end(node.inputs[0], without_ones(leading)) > 0
+        case Transpose(axes):
+            return axes[:end] == tuple(range(end))
+        case Broadcast():
+            return not any(repeated_axes(node.outputs[0])[:end])
+        case Slice() | SetSlice():
+            return (
+                window_of(node)[:end] == tuple(Span(0, n) for n in node.inputs[0].shape[:end]) and is_aligned
+            )
+        case Reduce():
+            return node.inputs[0].shape[:end] == leading
+        case RunningSum(axis) | Concat(axis):
+            return axis >= end
+        case MatMul():
+            return end == 1 and node.inputs[1].ndim == 2 and not loop.owns(node.inputs[1])
+        case Scatter(0) if end == 1 and _counts_rows(node.inputs[2]):
+            return node.inputs[2].shape[0] == leading[0] and is_aligned
+        case Gather(0) if end == 1 and _counts_rows(node.inputs[1]) and node.inputs[0].shape[0] == leading[0]:
+            return is_aligned
+        case Gather(axis) if axis < end:
+            return (
+                node.inputs[0] not in private
+                and (axis == 0 or private.isdisjoint(node.inputs))
+                and is_aligned
+            )
+        case Gather():
+            return private.isdisjoint(node.inputs[1:])
+    return False

@@ -1,0 +1,161 @@
+"""Rematerialisation: a large, cheap state is saved every few steps, and computed again for its gradient.
+
+The backward loop becomes a loop over segments. Each computes its states again from a checkpoint,
+into a buffer that stays in the cache, and then goes back through them. The checkpoints are a strided
+slice of the forward loop's history, of which lowering stores only the rows that the slice keeps.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from scanengine.graph.node import Node, Scope, Value
+from scanengine.graph.sizes import Size, ceil_divide, maximum, minimum, product
+from scanengine.graph.walk import ancestors
+from scanengine.ops.control import Guard
+from scanengine.ops.leaves import from_size, parameter, step_parameter, undefined
+from scanengine.ops.movement import assume
+from scanengine.ops.product import MatMul
+from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
+from scanengine.ops.segments import body_rebuilder
+from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice
+from scanengine.passes.rewrite import Rewriter, Roots, Target
+
+_LEAST_BYTES = 1 << 15
+_LEAST_SAVING = 2
+"""The states must be so many times all else that a step reads and stores."""
+_SEGMENT_BYTES = 1 << 21
+_SHORTEST, _LONGEST = 8, 32
+
+
+def rematerialise(roots: Roots, target: Target) -> Roots:
+    if not target.rematerialises:
+        return roots
+    nodes = ancestors(roots, bodies=True)
+    reads = Counter([*roots, *(x for node in nodes for x in (*node.operands, *node.op.body()))])
+    chosen = {
+        node: histories
+        for node in nodes
+        if isinstance(node.op, Scan) and node.op.reverse and (histories := _histories(node.op, reads))
+    }
+    return _Rematerialising(chosen).run(roots) if chosen else roots
+
+
+def _bytes(values: Sequence[Value]) -> int | None:
+    counts = [product(x.shape) * x.dtype.itemsize for x in values]
+    known = [count for count in counts if isinstance(count, int)]
+    return sum(known) if len(known) == len(counts) else None
+
+
+def _carry_of(history: Value) -> Carry | None:
+    """The carry whose states before each step `history` holds."""
+    if not isinstance(loop := history.op, Scan) or loop.reverse or loop.stop is not None:
+        return None
+    stacks = dict(zip(loop.results(history.node).stacked, loop.stacks, strict=True))
+    return next((c for c in loop.carries if history in stacks and c.current is stacks[history].value), None)
+
+
+def _histories(backward: Scan, reads: Counter[Value]) -> list[int]:
+    """The feeds of `backward` that are better computed again, by position."""
+    found = {at: carry for at, feed in enumerate(backward.feeds) if (carry := _carry_of(feed.source))}
+    found = {at: c for at, c in found.items() if reads[backward.feeds[at].source] == 1}
+    found = {at: c for at, c in found.items() if (_bytes([c.current]) or 0) >= _LEAST_BYTES}
+    if len(sources := {backward.feeds[at].source.node for at in found}) != 1:
+        return []
+    forward = sources.pop().op
+    assert isinstance(forward, Scan)
+    states = [carry.current for carry in found.values()]
+    kept = [stack.value for stack in forward.stacks if stack.value not in states]
+    rest = _bytes([*kept, *(feed.row for feed in forward.feeds), *(stack.value for stack in backward.stacks)])
+    if rest is None or (_bytes(states) or 0) < _LEAST_SAVING * rest or forward.length != backward.length:
+        return []
+    again = ancestors((c.next for c in found.values()), lambda x: forward.owns(x) and x not in kept)
+    others = {carry.current for carry in forward.carries} - set(states)
+    is_cheap = not any(isinstance(n.op, MatMul | Scan | Guard) or n.outputs[0] in others for n in again)
+    return list(found) if is_cheap else []
+
+
+class _Rematerialising(Rewriter):
+    def __init__(self, chosen: dict[Node, list[int]]) -> None:
+        super().__init__()
+        self._chosen = chosen
+
+    def visit(self, node: Node) -> Sequence[Value | None]:
+        if node not in self._chosen:
+            return super().visit(node)
+        assert isinstance(node.op, Scan)
+        backward = node.op.rebuilt(self)
+        return _in_segments(backward, [backward.feeds[at] for at in self._chosen[node]])
+
+
+def _in_segments(backward: Scan, histories: list[Feed]) -> Sequence[Value]:
+    steps = min(max(_SEGMENT_BYTES // (_bytes([feed.row for feed in histories]) or 1), _SHORTEST), _LONGEST)
+    segment = step_parameter(scope := Scope())
+    count, first = ceil_divide(backward.length, steps), segment.as_size() * steps
+    length = maximum(minimum(backward.length - first, steps), 0)
+    checkpoints = [
+        feed_of(scope, take_slice(x, along(x.shape, 0, Span(0, count, steps)))) for _, x in histories
+    ]
+    again = _recomputed([x for _, x in histories], [feed.row for feed in checkpoints], first, length)
+    sources = {row: take_rows(x, first, length) for row, x in backward.feeds}
+    sources |= {feed.row: states for feed, states in zip(histories, again, strict=True)}
+    currents = [parameter(scope, *carry.current.type) for carry in backward.carries]
+    starts = dict(zip(backward.carries, currents, strict=True))
+    finals, stacked, _ = _segment_of(backward, starts, sources, backward.stacks, first, length).run()
+
+    carries = [
+        Carry(now, old.initial, new) for now, old, new in zip(currents, backward.carries, finals, strict=True)
+    ]
+    for rows in stacked:
+        whole = parameter(scope, rows.dtype, (backward.length, *rows.shape[1:]))
+        filled = set_slice(whole, along(whole.shape, 0, Span(first, length)), rows)
+        carries.append(Carry(whole, undefined(whole.shape, whole.dtype), filled))
+    outer = Scan(segment, count, tuple(carries), tuple(checkpoints), reverse=True, name=backward.name)
+    return (*outer.run().finals, from_size(backward.length))
+
+
+def _recomputed(
+    histories: list[Value], checkpoints: list[Value], first: Size, length: Size
+) -> Sequence[Value]:
+    """The rows of `histories` from `first` on. The steps read whatever else the forward loop has stored."""
+    node = histories[0].node
+    forward = node.op
+    assert isinstance(forward, Scan)
+    starts = {
+        carry: x for history, x in zip(histories, checkpoints, strict=True) if (carry := _carry_of(history))
+    }
+    stored = {
+        stack.value: rows for stack, rows in zip(forward.stacks, forward.results(node).stacked, strict=True)
+    }
+    stored = {x: rows for x, rows in stored.items() if rows not in histories and forward.owns(x)}
+    sources = {x: take_rows(rows, first, length) for x, rows in (stored | dict(forward.feeds)).items()}
+    return (
+        _segment_of(forward, starts, sources, [Stack(c.current) for c in starts], first, length).run().stacked
+    )
+
+
+def _segment_of(
+    loop: Scan,
+    starts: dict[Carry, Value],
+    sources: dict[Value, Value],
+    stacks: Sequence[Stack],
+    first: Size,
+    length: Size,
+) -> Scan:
+    """The steps of `loop` from `first` on, for the carries in `starts`, with rows of `sources` for values."""
+    step = step_parameter(scope := Scope())
+    feeds = {x: feed_of(scope, source) for x, source in sources.items()}
+    values = {x: assume(feed.row, x.shape) for x, feed in feeds.items()}
+    values |= {carry.current: parameter(scope, *carry.current.type) for carry in starts}
+    copy = body_rebuilder(loop, {**values, loop.step: from_size(first + step.as_size())})
+    copy.run([*(carry.next for carry in starts), *(stack.value for stack in stacks)])
+    return replace(
+        loop,
+        step=step,
+        length=length,
+        carries=tuple(Carry(values[c.current], start, copy.value(c.next)) for c, start in starts.items()),
+        feeds=tuple(feeds.values()),
+        stacks=tuple(Stack(copy.value(stack.value)) for stack in stacks),
+    )

@@ -22,6 +22,8 @@ _INTRINSICS = {
     "minimum_of_chain": "SE_MINIMUM",
     "maximum_of_chain": "SE_MAXIMUM",
     "unfused": "SE_UNFUSED",
+    "vector_power": "SE_VECTOR_POWER",
+    "vector_float64": "se_vector_float64",
 }
 
 

@@ -76,15 +76,19 @@ SE_INLINE f64 se_log_tail_f64(f64 z) {
         const T excess = q * power + (power - 1);                                                \
         return copysign##F(excess / (excess + 2), x);                                            \
     }                                                                                            \
-    SE_INLINE T se_log_##T(T x) {                                                                \
-        /* x = 2^n * (1 + f), with 1 + f between the roots of 1/2 and of 2. */                   \
+    /* Returns f and sets n so that x = 2^n * (1 + f), with 1 + f between the roots of 1/2 and of 2. */ \
+    SE_INLINE T se_log_parts_##T(T x, T *n) {                                                    \
         const T scale = (T)(1ULL << DIGITS);                                                     \
         const bool is_subnormal = x < se_as_##T((U)1 << DIGITS);                                 \
         const U root = se_bits_##T((T)0.7071067811865476);                                       \
         const U bits = se_bits_##T(is_subnormal ? x * scale : x) + (se_bits_##T(1) - root);      \
-        const T n = se_as_##T(bits >> DIGITS | se_bits_##T(scale)) -                             \
-                    (is_subnormal ? scale + BIAS + DIGITS : scale + BIAS);                       \
-        const T f = se_as_##T((bits & (((U)1 << DIGITS) - 1)) + root) - 1;                       \
+        *n = se_as_##T(bits >> DIGITS | se_bits_##T(scale)) -                                    \
+             (is_subnormal ? scale + BIAS + DIGITS : scale + BIAS);                              \
+        return se_as_##T((bits & (((U)1 << DIGITS) - 1)) + root) - 1;                            \
+    }                                                                                            \
+    SE_INLINE T se_log_##T(T x) {                                                                \
+        T n;                                                                                     \
+        const T f = se_log_parts_##T(x, &n);                                                     \
         const T s = f / (f + 2), z = s * s;                                                      \
         const T result = n * (T)LN2_HIGH + (f - (s * (f - z * se_log_tail_##T(z)) - n * (T)LN2_LOW)); \
         const T special = x == 0 ? (T)-SE_INFINITY : x < 0 ? (T)SE_NAN : x;                      \
@@ -99,6 +103,71 @@ SE_INLINE f64 se_log_tail_f64(f64 z) {
 
 SE_TRANSCENDENTALS(f32, u32, f, 23, 127, 0.693145751953125, 1.4286068203094173e-06)
 SE_TRANSCENDENTALS(f64, u64, , 52, 1023, 0.6931471803691238, 1.9082149292705877e-10)
+
+/* x to the power y, as C's pow defines it and within one ulp. A result that a float can hold is exact. */
+#if defined(__FMA__) || defined(__aarch64__)
+
+/* |x|^y. The logarithm and its product with y are pairs of doubles, so that only the last addition rounds
+ * by much. A product whose error is taken is written fma(a, b, 0), which no compiler fuses with more. */
+SE_INLINE f64 se_power_magnitude_f64(f64 x, f64 y) {
+    const f64 ln2_high = 0.6931471803691238, ln2_low = 1.9082149292705877e-10, two_thirds = 2.0 / 3;
+    f64 n;
+    const f64 f = se_log_parts_f64(x, &n), d = f + 2, inverse = 1 / d;
+
+    /* log(1 + f) = 2 atanh(s) = 2 s + s^3 k, for s = f / (f + 2). */
+    const f64 s = fma(f, inverse, 0), s_low = (fma(-s, d, f) - s * (f - (d - 2))) * inverse;
+    const f64 z = fma(s, s, 0), z_low = fma(s, s, -z), w = z * z;
+    const f64 cube = fma(z, s, 0), cube_low = fma(z, s, -cube) + z_low * s;
+    const f64 even = ((0.11705988156500907 * w + 0.15384594791762352) * w + 0.2222222222164882) * w;
+    const f64 odd = ((0.11725771221811145 * w + 0.13334813971292003) * w + 0.1818181833699257) * w + 0.2857142857142938;
+    const f64 tail = (odd * z + even) + 0.4;
+    const f64 k = fma(z, tail, two_thirds), k_low = fma(z, tail, two_thirds - k) + (0.4 * z_low + 3.700743415417188e-17);
+    const f64 term = fma(cube, k, 0), term_low = fma(cube, k, -term) + cube * k_low + cube_low * k;
+    const f64 whole = n * ln2_high, head = whole + 2 * s, sum = head + term;
+    const f64 log_low = ((whole - head) + 2 * s) + ((head - sum) + term) + term_low + 2 * s_low * (1 + z + w) + n * ln2_low;
+    const f64 log_high = (x > 0) & (x < SE_INFINITY) ? sum : x == 0 ? -SE_INFINITY : x;
+
+    const f64 limit = 1077 * se_ln2_f64, product = fma(y, log_high, 0), e = se_clamp_f64(product, -limit, limit);
+    const f64 e_low = fabs(product) < limit ? fma(y, log_high, -product) + y * log_low : 0;
+    const f64 rounded = e * 1.4426950408889634 + se_rounder_f64, m = rounded - se_rounder_f64;
+    const f64 r_high = e - m * ln2_high, r_low = e_low - m * ln2_low, r = r_high + r_low, one_plus = 1 + r;
+    const f64 rest = r * r * se_exp_tail_f64(r) + (((1 - one_plus) + r) + ((r_high - r) + r_low) * one_plus);
+    const u64 twice = se_bits_f64(rounded) + 1023, half = twice >> 1;
+    return (one_plus + rest) * se_as_f64(half << 52) * se_as_f64((twice - half) << 52);
+}
+
+SE_INLINE f32 se_power_magnitude_f32(f32 x, f32 y) { return se_exp_f64(y * se_log_f64(x)); }
+
+/* Beyond 2^70 an exponent is even, and gives what an infinite one does. */
+#define SE_POWER(T, F)                                                                           \
+    SE_INLINE T se_vector_power_##T(T x, T y) {                                                  \
+        y = se_clamp_##T(y, (T)-0x1p70, (T)0x1p70);                                              \
+        const T magnitude = se_power_magnitude_##T(fabs##F(x), y), half = y * (T)0.5;            \
+        const T if_whole = copysign##F(magnitude, rint##F(half) != half ? x : 1);                \
+        const T if_fraction = (x < 0) & (x > (T)-SE_INFINITY) ? (T)SE_NAN : magnitude;           \
+        return (y == 0) | (x == 1) ? 1 : rint##F(y) == y ? if_whole : if_fraction;               \
+    }
+
+SE_POWER(f32, f)
+SE_POWER(f64, )
+
+#else
+#define se_vector_power_f32 powf
+#define se_vector_power_f64 pow
+#endif
+
+#define SE_VECTOR_POWER(x, y) _Generic((x), f32: se_vector_power_f32, f64: se_vector_power_f64)(x, y)
+
+/* Before AVX-512 no x86 vector converts an i64. Its halves become the digits of two floats, whose sum rounds once. */
+SE_INLINE f64 se_vector_float64(i64 x) {
+#if defined(__x86_64__) && !defined(__AVX512DQ__)
+    const f64 high = se_as_f64(((u64)x >> 32 ^ 0x80000000u) | se_bits_f64(0x1p84));
+    const f64 low = se_as_f64(((u64)x & 0xffffffffu) | se_bits_f64(0x1p52));
+    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
+#else
+    return (f64)x;
+#endif
+}
 
 SE_INLINE f32 se_round_to_half(f32 x) {
     /* Adding 2^13 times the leading bit pushes out all the digits that float16 lacks. */

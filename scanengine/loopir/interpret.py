@@ -32,6 +32,8 @@ _INTRINSICS: dict[str, Any] = {
     "maximum_of_chain": np.maximum,
     "unfused": np.asarray,
     "round_to_half": np.float16,
+    "vector_power": np.power,
+    "vector_float64": np.float64,
 }
 
 

@@ -225,4 +225,6 @@ INTRINSICS = {
     "maximum_of_chain": "The same for `maximum`",
     "unfused": "A float as it is, which is not fused with the operation that reads it",
     "round_to_half": "A float32, rounded to the nearest value that float16 has",
+    "vector_power": "`power` of floats, with no branch or call",
+    "vector_float64": "An int64 as a float64, by instructions that every vector has",
 }

@@ -13,6 +13,7 @@ from scanengine.loopir.printer import as_text
 from scanengine.loopir.promote import promote
 from scanengine.loopir.registers import keep_in_registers
 from scanengine.loopir.unroll import unroll
+from scanengine.loopir.vector_forms import use_vector_forms
 from scanengine.loopir.verify import verify
 from scanengine.passes.verify import is_verifying
 
@@ -20,6 +21,7 @@ PASSES: Sequence[Callable[[Function, Target], Function]] = (
     unroll,
     keep_in_registers,
     shorten_chains,
+    use_vector_forms,
     promote,
     outline,
 )

@@ -50,9 +50,17 @@ static void check_products(void) {
     CHECK(TYPE, se_exp_##TYPE(x), exp(x), TOLERANCE);                         \
     CHECK(TYPE, se_tanh_##TYPE(x), tanh(x), TOLERANCE);                       \
     CHECK(TYPE, se_sigmoid_##TYPE(x), 1 / (1 + exp(-x)), TOLERANCE);          \
+    CHECK(TYPE, SE_VECTOR_POWER(x * x, x / 8), pow((TYPE)x * (TYPE)x, x / 8), TOLERANCE); \
     CHECK(TYPE, se_log1p_##TYPE(x < 0 ? -x : x), log1p(fabs(x)), TOLERANCE)
 
+static void check_conversions(void) {
+    u64 bits = 0;
+    for (int i = 0; i < POINTS; i++, bits = bits * 6364136223846793005u + 1442695040888963407u)
+        expect(se_vector_float64((i64)bits >> i % 64), (f64)((i64)bits >> i % 64), 0);
+}
+
 int main(void) {
+    check_conversions();
     check_products();
     CHECK_ALL(f32, 5e-7);
     CHECK_ALL(f64, 1e-15);

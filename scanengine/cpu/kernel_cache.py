@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
+from scanengine.graph.node import DType
+from scanengine.graph.origin import Origin
 from scanengine.loopir.ir import Address, Function
 from scanengine.loopir.lower import work_function
 from scanengine.loopir.outline import rebased
 from scanengine.loopir.partition import Target
 from scanengine.loopir.pipeline import optimise
-from scanengine.lowering.kernel import Access, Kernel, Load
+from scanengine.lowering.kernel import Access, Kernel
 from scanengine.lowering.program import Pack, Product
 from scanengine.lowering.views import Buffer
 
@@ -49,12 +53,17 @@ def _pattern(kernel: Kernel) -> tuple[Hashable, list[Address]]:
     """All that `kernel` does, with its buffers numbered, and where its first access to each begins."""
     starts: dict[Buffer, tuple[int, Address]] = {}
 
-    def relative(access: Access) -> Hashable:
+    def relative(access: Access) -> Access:
         if not isinstance(buffer := access.source, Buffer):
             return access
         number, start = starts.setdefault(buffer, (len(starts), Address(buffer, access.offset)))
-        return number, buffer.dtype, access.offset - start.offset, access.strides, access.lookups
+        return replace(access, source=_stand_in(number, buffer.dtype), offset=access.offset - start.offset)
 
-    instructions = tuple(relative(x.access) if isinstance(x, Load) else x for x in kernel.instructions)
-    stores = tuple((x.instruction, x.mode, relative(x.access)) for x in kernel.stores)
-    return (kernel.shape, kernel.kinds, instructions, stores), [start for _, start in starts.values()]
+    # Every field is in the key, so that a new one cannot be forgotten.
+    fields = vars(replace(kernel.with_accesses(relative), origins=()))
+    return tuple(fields.values()), [start for _, start in starts.values()]
+
+
+@functools.cache
+def _stand_in(number: int, dtype: DType) -> Buffer:
+    return Buffer(dtype, (), "stand-in", Origin(()))

@@ -20,6 +20,9 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+
+sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))  # `runpy` does not
+
 from workloads import CELLS, FIELD, GROUPS, make
 from workloads.workload import Run
 

@@ -214,6 +214,7 @@ def test_a_stream_goes_on_with_the_same_draws():
     assert_same([f(), f()], [g(), g()])
 
 
+@pytest.mark.filterwarnings("ignore:a Python loop has unrolled")
 def test_deep_graphs_and_deep_sizes_need_no_recursion():
     x, n = T.lvector(), T.lscalar()
     y, size = x, n

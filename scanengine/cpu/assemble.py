@@ -31,6 +31,8 @@ from scanengine.lowering.program import (
 from scanengine.lowering.views import Buffer, Variable
 from scanengine.perform import OWN_ADDRESS_REGISTER, Opcode
 
+_MOST_BRANCHES = 200
+
 
 class CpuAssembler(Assembler):
     def __init__(self, slots: Mapping[Buffer, int], target: Target, *, profile: bool) -> None:
@@ -77,7 +79,10 @@ class CpuAssembler(Assembler):
         self.emit(Opcode.GEMM, 0, self.record([*head, *matrices, 0]))
 
     def why_not_compiled(self, loop: Loop) -> str | None:
-        for statement in flattened(loop.body):
+        statements = list(flattened(loop.body))
+        if sum(isinstance(each, program.If) for each in statements) > _MOST_BRANCHES:
+            return "one function with so many branches would take long to compile"
+        for statement in statements:
             if isinstance(statement, Reserve):
                 return "its sizes change from step to step"
             if isinstance(statement, Loop) and self._needs_threads(statement):

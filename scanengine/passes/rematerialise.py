@@ -27,7 +27,7 @@ _LEAST_BYTES = 1 << 15
 _LEAST_SAVING = 2
 """The states must be so many times all else that a step reads and stores."""
 _SEGMENT_BYTES = 1 << 21
-_SHORTEST, _LONGEST = 8, 32
+_SHORTEST, _LONGEST = 16, 32
 
 
 def rematerialise(roots: Roots, target: Target) -> Roots:

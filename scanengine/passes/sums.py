@@ -40,7 +40,9 @@ from scanengine.passes.stacking import can_stack, run_stacking
 
 _MAX_TERMS = 64
 _SMALL_SUM = 64
-_SMALL_MATRIX, _FEW_ROWS = 256, 16
+_SMALL_MATRIX = 256
+_DEPTHS = range(4, 17)
+"""Thinner factors are cheap to store. Deeper ones are a batch, whose items the sum would tie together."""
 
 Finish = Callable[[Value, OverTime, dict[Carry, Value]], Value]
 """Adds a term's sum over time to a total, given the stacked values and the final carries."""
@@ -175,9 +177,7 @@ def _is_small(a: Value, g: Value, target: Target) -> bool:
     """Whether a step adds the product to its total in less time than it would take to store the factors."""
     count = a.shape[0] * g.shape[1]
     is_in_registers = target.product_rows is not None and at_most(count, _SMALL_MATRIX)
-    return (a.shape[1] == 1 and at_most(count, _SMALL_SUM)) or (
-        is_in_registers and at_most(a.shape[1], _FEW_ROWS)
-    )
+    return (a.shape[1] == 1 and at_most(count, _SMALL_SUM)) or (is_in_registers and a.shape[1] in _DEPTHS)
 
 
 def _all_rows(x: Value) -> Value:

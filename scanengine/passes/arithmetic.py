@@ -87,6 +87,8 @@ def _power(x: Value, exponent: float) -> Value | None:
             return elementwise("divide", 1, elementwise("absolute", root))
         case -1 if x.is_float:
             return elementwise("divide", 1, x)
+        case -2 if x.is_float:  # inverted first, since the square might overflow where the result does not
+            return multiply(inverse := elementwise("divide", 1, x), inverse)
     return None
 
 

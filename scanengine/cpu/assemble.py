@@ -121,17 +121,16 @@ class CpuAssembler(Assembler):
         return number, self.failures[number].registers
 
 
-def _launches(step: Sequence[Statement], changing: frozenset[Atom] = frozenset()) -> Size:
+def _launches(step: Sequence[Statement]) -> Size:
     """Those of one step, in all its branches. An inner loop whose length changes counts for one step."""
     inner = [each for each in flattened(step) if isinstance(each, Loop)]
-    changing = changing.union(program.assigned_in(step), (each.counter for each in inner))
+    changing = {*program.assigned_in(step), *(each.counter for each in inner)}
 
     def of(statement: Statement) -> Size:
-        if not isinstance(statement, program.If | Loop):
-            return int(is_float_work(statement))
-        is_counted = isinstance(statement, Loop) and changing.isdisjoint(leaves([statement.count]))
-        return total(map(of, statement.body)) * (
-            statement.count if isinstance(statement, Loop) and is_counted else 1
-        )
+        if isinstance(statement, Loop) and changing.isdisjoint(leaves([statement.count])):
+            return total(map(of, statement.body)) * statement.count
+        if isinstance(statement, program.If | Loop):
+            return total(map(of, statement.body))
+        return int(is_float_work(statement))
 
     return total(map(of, step))

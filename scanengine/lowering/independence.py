@@ -25,9 +25,9 @@ def batch_axes(loop: Scan) -> Shape:
     return axes[:count]
 
 
-def batch_rows(loop: Scan) -> Size | None:
-    """The length of the first axis, if it is one of those and the steps index no state by it."""
-    private = _private_values(loop, batch_axes(loop)[:1]) if batch_axes(loop) else set()
+def batch_rows(loop: Scan, batch: Shape) -> Size | None:
+    """The length of the first axis, if it is one of `batch` and the steps index no state by it."""
+    private = _private_values(loop, batch[:1]) if batch else set()
     is_looked_up = any(x.op == Gather(0) and x.inputs[0] in private for x in private)
     lengths = {x.shape[0] for x in private}
     is_scattered = any(isinstance(x.op, Scatter) for x in private)

@@ -118,11 +118,6 @@ class Kernel:
             stores=tuple(replace(store, access=change(store.access)) for store in self.stores),
         )
 
-    def band(self, first: Size, count: Size) -> Kernel:
-        """The part of the kernel that covers `count` positions of its first axis."""
-        moved = self.with_accesses(lambda a: replace(a, offset=a.offset + first * a.strides[0]))
-        return replace(moved, shape=(count, *self.shape[1:]))
-
     def normalised(self) -> Kernel:
         """The same work on the fewest axes, with the one that memory runs along last."""
         axes = [axis for axis, size in enumerate(self.shape) if size != 1]

@@ -178,8 +178,8 @@ class _LoopLowering:
             outside.emit(Reserve(buffer))
         title = ("backward " if origin.backward else "") + loop.label
         if loop.stop is None:
-            rows, batch = batch_rows(loop), batch_axes(loop)
-            step = _atom(self.step)
+            step, batch = _atom(self.step), batch_axes(loop)
+            rows = batch_rows(loop, batch)
             outside.emit(Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch))
             return
         first, offset, done = Variable(), Variable(), _atom(self.steps)

@@ -12,13 +12,12 @@ from collections.abc import Collection, Mapping, Sequence
 from scanengine.graph.node import Node, Value
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Constant
-from scanengine.ops.movement import Broadcast, Reshape, Transpose
+from scanengine.ops.movement import Reshape, Transpose
 from scanengine.ops.regions import Regions
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import SetSlice, Slice
 from scanengine.ops.updates import updated_in_place
-
-_LAYOUTS = (Reshape, Transpose, Broadcast, Slice)
+from scanengine.passes.over_time import VIEWS
 
 
 class Overwrites:
@@ -56,13 +55,13 @@ class Overwrites:
         found: dict[Node, int] = {}
         roots = set(self._regions.roots)
         for node in reversed(self._regions.order):
-            is_view = isinstance(node.op, _LAYOUTS)
+            is_view = isinstance(node.op, VIEWS)
             if is_view or node in fusible:
                 found[node] = -1 if is_view and node.outputs[0] in roots else 0
                 for user in self._users[node.outputs[0]]:
                     is_read_in_place = is_view and node.outputs[0] not in _bases(user)
                     found[node] |= self.after[user] | (self._bits.get(user, 0) if is_read_in_place else 0)
-                    if user in fusible or (is_view and isinstance(user.op, _LAYOUTS)):
+                    if user in fusible or (is_view and isinstance(user.op, VIEWS)):
                         found[node] |= found[user]
         return found
 
@@ -78,7 +77,7 @@ class Overwrites:
                     continue
                 if isinstance(node.op, Slice | Gather) and read_after.get(node, 0) & bit:
                     self.copied.add(node)
-                if isinstance(node.op, _LAYOUTS) and node not in self.copied:
+                if isinstance(node.op, VIEWS) and node not in self.copied:
                     pending.append(node.outputs[0])
                 else:
                     reads.append(node)
@@ -98,4 +97,4 @@ def _bases(node: Node) -> list[Value]:
         bases = node.inputs[:1]
     elif isinstance(node.op, Scan):
         bases = [carry.initial for carry in updated_in_place(node.op)]
-    return [x for x in bases if not isinstance(_stored(x).op, (Constant, *_LAYOUTS))]
+    return [x for x in bases if not isinstance(_stored(x).op, (Constant, *VIEWS))]

@@ -41,7 +41,9 @@ def test_each_head_of_a_large_state_goes_through_the_steps_alone_and_is_swept_on
     function = step_function(model, *draw(0, (2, 2, 48, 48), (2, 2, 2, 48)))
     [tiles] = [each for each in function.body if isinstance(each, ir.For)]
     assert function.private and steps_of(function) in tiles.body
-    assert sum(not each.is_vector for each in every(ir.For, entry(*steps_of(function).body))) == 1
+    # With narrow vectors, a row's strips are a loop inside the sweep.
+    [sweep] = [each for each in steps_of(function).body if isinstance(each, ir.For) and not each.is_vector]
+    assert (sweep.start, sweep.stop) == (0, 48)
 
 
 def test_threads_do_not_split_a_batch_that_lies_in_one_cache_line():

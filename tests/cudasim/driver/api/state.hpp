@@ -112,7 +112,8 @@ struct Driver {
   Handles<CUfunction, LoadedFunction> functions{"function"};
   Handles<CUgraph, Graph> graphs{"graph", CUDA_ERROR_INVALID_VALUE};
   Handles<CUgraphExec, Graph> executables{"executable graph", CUDA_ERROR_INVALID_VALUE};
-  u64 launches = 0, waits = 0;
+  u64 launches = 0, waits = 0, context_waits = 0, instantiations = 0;
+  std::map<CUstream, u64> submitted;
   // A kernel's fault stays hidden until the host next waits. From then on every call returns it.
   std::optional<Failure> fault;
   bool fault_is_seen = false;

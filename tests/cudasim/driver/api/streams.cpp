@@ -60,6 +60,7 @@ CUresult wait_for_event(CUevent event) {
 
 void cudasim::submit(CUstream stream, Work work) {
   Capture* capture = capture_of(stream);
+  driver().submitted[is_legacy(stream) ? CU_STREAM_LEGACY : stream]++;
   if (!capture) return perform(work);
   require(!capture->is_invalidated, "an earlier call failed", CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   capture->graph.push_back(std::move(work));
@@ -86,6 +87,7 @@ CUresult cuCtxSynchronize() {
     for (auto& [handle, stream] : driver().streams) {
       if (stream.capture) spoil(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "waiting");
     }
+    driver().context_waits++;
     wait_for_device();
   });
 }
@@ -169,6 +171,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long flags) {
   return entry_point(Needs::Context, [&] {
     if (flags) refuse("graph instantiation flags");
+    driver().instantiations++;
     out(executable) = driver().executables.add(driver().graphs[graph]);
   });
 }
@@ -176,7 +179,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   return entry_point(Needs::Context, [&] {
     if (capture_of(stream)) refuse("launching a graph in a stream capture");
-    for (const Work& work : driver().executables[executable]) perform(work);
+    for (const Work& work : driver().executables[executable]) submit(stream, work);
   });
 }
 
@@ -188,8 +191,24 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
   return entry_point(Needs::Initialization, [&] { driver().executables.remove(executable); });
 }
 
-// Not part of CUDA: lets a test count the times that the host has waited for a stream.
+// Not part of CUDA: these let a test count the host's waits for a stream and for the whole context,
+// the graphs made, and the kernels, copies and fills given to one stream.
 extern "C" u64 cudasimWaitCount() {
   std::lock_guard lock(driver().mutex);
   return driver().waits;
+}
+
+extern "C" u64 cudasimContextWaitCount() {
+  std::lock_guard lock(driver().mutex);
+  return driver().context_waits;
+}
+
+extern "C" u64 cudasimGraphCount() {
+  std::lock_guard lock(driver().mutex);
+  return driver().instantiations;
+}
+
+extern "C" u64 cudasimWorkCount(CUstream stream) {
+  std::lock_guard lock(driver().mutex);
+  return driver().submitted[is_legacy(stream) ? CU_STREAM_LEGACY : stream];
 }

@@ -1,6 +1,7 @@
 """Builds the executor. Everything else is declared in pyproject.toml."""
 
-from glob import glob
+import runpy
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
@@ -16,11 +17,13 @@ class BuildBesideSource(build_ext):
             self.copy_extensions_to_source()
 
 
+startup, package = runpy.run_path("scanengine/_startup.py"), Path("scanengine")
 executor = Extension(
     "scanengine.perform",
     ["scanengine/perform.pyx"],
     include_dirs=["scanengine"],
-    depends=[*glob("scanengine/**/*.pxi", recursive=True), "scanengine/cpu/pool.h"],
+    depends=list(map(str, startup["executor_sources"](package))),
+    define_macros=[("SE_SOURCE_DIGEST", f'"{startup["source_digest"](package)}"')],
     extra_compile_args=["-O2", "-g0", "-pthread", "-fno-strict-aliasing"],
     extra_link_args=["-pthread"],
 )

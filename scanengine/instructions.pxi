@@ -42,6 +42,11 @@ cdef struct Instruction:
     int32_t opcode, target, a, b, c
 
 
+cdef inline const int64_t* items(const int64_t* length) noexcept nogil:
+    """The items of a record's list, given its field: see lowering/records.py."""
+    return length + 1
+
+
 cdef inline int64_t arithmetic(int opcode, int64_t a, int64_t b, int64_t c) noexcept nogil:
     # Saturation turns a size that overflows into a request for memory that is refused.
     cdef int64_t result = 0

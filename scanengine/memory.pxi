@@ -8,7 +8,13 @@ cdef struct Slot:
     int64_t requested  # the most that this call has asked of it
 
 cdef struct Request:
-    int64_t slot, keeps, number
+    int64_t slot
+    int64_t keeps  # whether the slot's contents must survive its growth
+    int64_t number  # by which a refusal names it
+
+cdef struct Result:
+    int64_t slot, offset  # the offset is in bytes
+    int64_t shape  # a list
 
 cdef enum:  # NumPy's letters for the kinds of dtype
     SIGNED = 105
@@ -21,7 +27,7 @@ cdef struct Place:
     int64_t kind
 
 cdef struct Exchange:  # a vector of floats
-    int64_t address, count, width
+    int64_t address, length, width
 
 
 cdef void* zeroed(size_t count, size_t size) except NULL:
@@ -90,13 +96,13 @@ cdef int64_t host_address(array) except -1:
 
 cdef int exchange(const Exchange* vector, bint is_host) except -1 with gil:
     """A GPU's vector goes through the host, which every MPI can read."""
-    cdef int64_t nbytes = vector.count * vector.width
+    cdef int64_t nbytes = vector.length * vector.width
     dtype = f"f{vector.width}"
     if is_host:
         memory = PyMemoryView_FromMemory(<char*><uintptr_t>vector.address, nbytes, PyBUF_WRITE)
-        add_up(ndarray(vector.count, dtype, memory))
+        add_up(ndarray(vector.length, dtype, memory))
         return 0
-    array = empty(vector.count, dtype)
+    array = empty(vector.length, dtype)
     cdef void* on_host = <void*><uintptr_t>host_address(array)
     with nogil:
         download(on_host, vector.address, nbytes)

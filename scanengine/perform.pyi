@@ -2,6 +2,8 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
+SOURCE_DIGEST: str
+LAYOUTS: dict[str, dict[str, int]]
 RESERVED_REGISTERS: int
 OWN_ADDRESS_REGISTER: int
 ROUTINES: dict[str, int]
@@ -53,19 +55,16 @@ class Memory:
     def copy(self, target: Block, source: Block) -> None: ...
     def view(self, block: Block, offset: int, shape: tuple[int, ...], dtype: Any) -> Any: ...
 
-class ResultLayout:
-    def __init__(self, slot: int, dtype: Any, first: int, ndim: int) -> None: ...
-
 class Bytecode:
     def __init__(
         self,
         *,
-        code: Sequence[tuple[int, int, int, int, int]],
+        code: Sequence[Any],
         registers: Sequence[int],
         inputs: list[int],
         mirrors: list[int],
         dims: list[tuple[Any, int]],
-        results: list[ResultLayout],
+        results: list[tuple[Any, int]],
         slots: int,
         timers: int,
         threads: int,

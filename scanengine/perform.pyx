@@ -26,6 +26,7 @@ cdef extern from "cpu/pool.h" nogil:
     double se_now()
 
 cdef extern from * nogil:
+    const char* SE_SOURCE_DIGEST  # from setup.py
     bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* result)
     bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* result)
 
@@ -35,12 +36,14 @@ include "cpu/work.pxi"
 include "cpu/gemm.pxi"
 include "gpu/work.pxi"
 include "gpu/dlpack.pxi"
+include "layouts.pxi"
 
 cdef enum:
     POLL_MICROSECONDS = 50_000
 
 se_prepare_pool()
 
+SOURCE_DIGEST = SE_SOURCE_DIGEST.decode()
 ROUTINES = dict(parallel_for=<uintptr_t>parallel_for, poll=<uintptr_t>poll_after, gemm=<uintptr_t>call_gemm)
 
 
@@ -62,18 +65,11 @@ class Stopped(Exception):
         self.requested = requested
 
 
-cdef class ResultLayout:
-    """A result's slot, and the first of the registers that hold its offset in bytes and then its shape."""
-
-    cdef int slot, first, ndim
-    cdef object dtype
-
-    def __init__(self, slot, dtype, first, ndim):
-        self.slot, self.dtype, self.first, self.ndim = slot, dtype, first, ndim
-
-
 cdef class Bytecode:
-    """A program, which any number of workspaces may run at once."""
+    """A program, which any number of workspaces may run at once.
+
+    `results` has a dtype and the register of a Result for each.
+    """
 
     cdef Instruction* code
     cdef int length, slots, timers, threads
@@ -82,8 +78,8 @@ cdef class Bytecode:
     def __init__(self, *, code, registers, inputs, mirrors, dims, results, slots, timers, threads):
         self.length = len(code)
         self.code = <Instruction*>zeroed(self.length, sizeof(Instruction))
-        for at, (opcode, target, a, b, c) in enumerate(code):
-            self.code[at] = Instruction(opcode, target, a, b, c)
+        for at, each in enumerate(code):
+            self.code[at] = Instruction(each.opcode, each.target, each.a, each.b, each.c)
         self.registers, self.inputs, self.mirrors = list(registers), inputs, mirrors
         self.dims, self.results, self.slots, self.timers, self.threads = dims, results, slots, timers, threads
 
@@ -134,7 +130,6 @@ cdef class Workspace:
 
     def run(self, arrays, dims):
         """The results for `arrays`, which are row-major and have the shapes that `dims` describe."""
-        cdef ResultLayout layout
         cdef int at
         if dims is not self.dims:
             for atom, register in self.bytecode.dims:
@@ -142,8 +137,8 @@ cdef class Workspace:
             self.dims = dims
             self.forget_results()
         self.bind(arrays)
-        for layout in self.bytecode.results:
-            self.renew(layout.slot)
+        for _, at in self.bytecode.results:
+            self.renew((<Result*>&self.registers[at]).slot)
         for at in range(self.bytecode.slots):
             self.slots[at].requested = 0
         memset(self.timers, 0, self.bytecode.timers * sizeof(double))
@@ -159,7 +154,7 @@ cdef class Workspace:
         self.peak_bytes = 0
         for at in range(self.bytecode.slots):
             self.peak_bytes += self.slots[at].requested
-        return [self.result(layout) for layout in self.bytecode.results]
+        return [self.result(<Result*>&self.registers[at], dtype) for dtype, at in self.bytecode.results]
 
     cdef bind(self, arrays):
         cdef int at, mirror
@@ -178,10 +173,11 @@ cdef class Workspace:
 
     cdef forget_results(self):
         """After a change of shapes, a small result must not be given a large block to keep alive."""
-        cdef ResultLayout layout
-        for layout in self.bytecode.results:
-            self.spares[layout.slot] = None
-            self.hold(layout.slot, None)
+        cdef int at, slot
+        for _, at in self.bytecode.results:
+            slot = (<Result*>&self.registers[at]).slot
+            self.spares[slot] = None
+            self.hold(slot, None)
 
     cdef renew(self, int slot):
         """Find a result's slot a block that no earlier result still uses. Fresh pages would each fault."""
@@ -195,9 +191,9 @@ cdef class Workspace:
         self.slots[slot].address = 0 if block is None else block.address
         self.slots[slot].capacity = 0 if block is None else block.nbytes
 
-    cdef result(self, ResultLayout layout):
-        shape = tuple([self.registers[layout.first + 1 + axis] for axis in range(layout.ndim)])
-        return self.memory.view(self.blocks[layout.slot], self.registers[layout.first], shape, layout.dtype)
+    cdef result(self, const Result* result, dtype):
+        shape = tuple([items(&result.shape)[axis] for axis in range(result.shape)])
+        return self.memory.view(self.blocks[result.slot], result.offset, shape, dtype)
 
     cdef int grow(self, const Request* request, int64_t nbytes) except -1 with gil:
         cdef Block old = self.blocks[request.slot] if request.keeps else None

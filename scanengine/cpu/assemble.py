@@ -9,7 +9,7 @@ from scanengine.cpu.kernel_cache import KernelCache
 from scanengine.graph.sizes import Atom, Size, at_most, leaves, total
 from scanengine.loopir import ir
 from scanengine.loopir.lower import loop_function
-from scanengine.loopir.matmul import blas_layout
+from scanengine.loopir.matmul import gemm_record
 from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split
 from scanengine.loopir.pipeline import optimise
 from scanengine.loopir.tiles import tiling_of
@@ -28,6 +28,7 @@ from scanengine.lowering.program import (
     is_float_work,
     work_of,
 )
+from scanengine.lowering.records import Steps
 from scanengine.lowering.views import Buffer, Variable
 from scanengine.perform import OWN_ADDRESS_REGISTER, Opcode
 
@@ -56,7 +57,7 @@ class CpuAssembler(Assembler):
 
         if function not in self._parameters:
             self._parameters[function] = free_in(function)
-        return self.record(map(field, self._parameters[function]))
+        return self.adjacent(map(field, self._parameters[function]))
 
     def work(self, statement: Kernel | Product | Pack) -> None:
         if isinstance(statement, Product) and not statement.is_packed:
@@ -73,10 +74,8 @@ class CpuAssembler(Assembler):
             one = replace(product, a=a.row(at.size), b=b.row(at.size), result=c.row(at.size))
             super().loop(Loop(at, c.shape[0], [one], product.origin, "batch"))
             return
-        dtype = c.source.dtype
-        head = [self._address(ir.Routine("blas", dtype)), dtype.itemsize, *c.shape, a.shape[1]]
-        matrices = [a.address, *blas_layout(a), b.address, *blas_layout(b), c.address, blas_layout(c)[0]]
-        self.emit(Opcode.GEMM, 0, self.record([*head, *matrices, 0]))
+        blas = self._address(ir.Routine("blas", c.source.dtype))
+        self.emit(Opcode.GEMM, 0, self.record(gemm_record(a, b, c, blas, lambda view: view.address)))
 
     def why_not_compiled(self, loop: Loop) -> str | None:
         statements = list(flattened(loop.body))
@@ -107,10 +106,17 @@ class CpuAssembler(Assembler):
         function = optimise(loop_function(loop, self.target, self._failing), self.target)
         record = self._record_for(function, {})
         tiling = tiling_of(loop, self.target)
-        tiles = (tiling.units, tiling.least_parts) if tiling else (1, 1)
-        meets = not function.private and self._meets_every_step(loop)
-        counts = [loop.count, work_of(loop.body) + 1, _launches(loop.body), *tiles, int(meets)]
-        self.emit(Opcode.STEPS, 0, self.record([self._address(function), record, *counts]))
+        steps = Steps(
+            function=self._address(function),
+            record=record,
+            steps=loop.count,
+            work=work_of(loop.body) + 1,
+            kernels=_launches(loop.body),
+            batch=tiling.units if tiling else 1,
+            least_tiles=tiling.least_parts if tiling else 1,
+            meets_every_step=not function.private and self._meets_every_step(loop),
+        )
+        self.emit(Opcode.STEPS, 0, self.record(steps))
         assigned = assigned_in(function.body)
         for register, parameter in enumerate(free_in(function), record):
             if isinstance(parameter, Atom) and parameter in assigned:

@@ -24,10 +24,10 @@ cdef double RANGE_SECONDS = 0.01  # so short that steps may become much slower, 
 ctypedef int (*entry)(int64_t* record, int64_t begin, int64_t end, int part, int parts) noexcept nogil
 
 cdef struct Steps:
-    int64_t function, record, count
+    int64_t function, record, steps
     int64_t work, kernels  # of one step
-    int64_t rows  # how many rows the threads may divide; 1 if they are not independent
-    int64_t bands  # how many parts of the rows one step needs, for Ctrl-C
+    int64_t batch  # how many batch items the threads may divide; 1 if they are not independent
+    int64_t least_tiles  # into how many tiles one step must cut them, for Ctrl-C
     int64_t meets_every_step  # whether threads share a product, with a result that their number cannot change
 
 cdef struct Range:
@@ -117,23 +117,23 @@ cdef int64_t run_steps(const Steps* loop, int64_t* r) except -1 nogil:
 
     A range is sized from the time that the last took, up to a limit that allows for every branch.
     """
-    cdef int threads = parts_for(<double>loop.work * loop.count, STEPS_GRAIN, min(loop.rows, r[THREADS]))
-    cdef double fitting = <double>RANGE_WORK / max(loop.work, 1)  # steps, for a thread that takes every row
+    cdef int threads = parts_for(<double>loop.work * loop.steps, STEPS_GRAIN, min(loop.batch, r[THREADS]))
+    cdef double fitting = <double>RANGE_WORK / max(loop.work, 1)  # steps, for one thread alone
     cdef double stride = fitting * threads / 2, began
     cdef Range span = Range(loop, r, 0, 0, FINISHED)
-    while span.end < loop.count and span.status == FINISHED:
+    while span.end < loop.steps and span.status == FINISHED:
         stride = max(min(stride, fitting * threads), 1)
-        span.begin, span.end = span.end, span.end + min(<int64_t>stride, loop.count - span.end)
-        began = se_now() if span.end < loop.count else 0
+        span.begin, span.end = span.end, span.end + min(<int64_t>stride, loop.steps - span.end)
+        began = se_now() if span.end < loop.steps else 0
         if loop.meets_every_step and span.end - span.begin >= 8 * TRIAL_STEPS:
             advance_after_trials(&span)
         else:
-            in_rounds(advance, &span, threads, loop.bands, r)
+            in_rounds(advance, &span, threads, loop.least_tiles, r)
         if span.status == INTERRUPTED:
             return -1
         if began:
             stride *= min(RANGE_SECONDS / max(se_now() - began, 1e-9), 16)
-        if began or loop.count > fitting / 64:
+        if began or loop.steps > fitting / 64:
             poll(r)
     if span.status >= 0:
         with gil:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from scanengine.gpu import blas
-from scanengine.gpu.device import Device
+from scanengine.gpu.device import Limits
 from scanengine.gpu.kernels import Clock, CudaKernel, cuda_kernel, in_two_stages
 from scanengine.gpu.persistent import Control, StepsKernel
 from scanengine.gpu.schedules import Choice, Plan, choose
 from scanengine.gpu.step import Step
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Size, at_most, floor_divide, minimum
+from scanengine.lowering import records
 from scanengine.lowering.assemble import Assembler, Failing
 from scanengine.lowering.c_source import header
 from scanengine.lowering.kernel import Kernel
@@ -39,14 +40,20 @@ _HEADERS = [("gpu", "prelude.cuh"), ("lowering", "scalar.h"), ("gpu", "block.cuh
 
 class Launch(NamedTuple):
     register: int
-    """The first of its record, which is to hold the function's handle."""
+    """The one that is to hold the function's handle."""
     name: str
     kernel: CudaKernel
 
 
 class CudaAssembler(Assembler):
     def __init__(
-        self, slots: dict[Buffer, int], device: Device, refused: Mapping[Loop, str], *, profile: bool
+        self,
+        slots: dict[Buffer, int],
+        limits: Limits,
+        find_cublas: Callable[[], records.Cublas | None],
+        refused: Mapping[Loop, str],
+        *,
+        profile: bool,
     ) -> None:
         """The buffers that the schedules need are added to `slots`. Loops in `refused` run as launches."""
         super().__init__(slots, profile=profile)
@@ -54,7 +61,8 @@ class CudaAssembler(Assembler):
         self.persistent: dict[Loop, Launch] = {}
         self.strategies: dict[Loop, str] = {}
         self._own_slots = slots
-        self._device = device
+        self._limits = limits
+        self._find_cublas = find_cublas
         self._refused = refused
         self._names: dict[tuple[str, int], str] = {}
 
@@ -77,12 +85,20 @@ class CudaAssembler(Assembler):
     def _launch(self, kernel: CudaKernel, work: Sequence[Statement]) -> int:
         """The record that launches `kernel`, which does `work`."""
         assert len(kernel.arguments) <= MAX_KERNEL_ARGUMENTS, "the cap on fusion keeps the arguments few"
-        blocks = minimum(kernel.blocks, _BLOCKS_PER_MULTIPROCESSOR * self._device.limits.multiprocessors)
-        fields = [0, blocks, kernel.threads, kernel.shared_bytes, int(kernel.is_cooperative)]
-        fields += [int(any(map(is_float_work, work))), _microseconds(work)]
-        record = self.record([*fields, len(kernel.arguments), *map(self.register, kernel.arguments)])
+        blocks = minimum(kernel.blocks, _BLOCKS_PER_MULTIPROCESSOR * self._limits.multiprocessors)
+        launch = records.Launch(
+            function=0,
+            blocks=blocks,
+            threads=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            is_cooperative=kernel.is_cooperative,
+            is_float=any(map(is_float_work, work)),
+            microseconds=_microseconds(work),
+            arguments=list(map(self.register, kernel.arguments)),
+        )
+        record = self.record(launch)
         name = self._names.setdefault((kernel.text, kernel.threads), f"se_{len(self._names)}")
-        self.launches.append(Launch(record, name, kernel))
+        self.launches.append(Launch(record + records.place_of(records.Launch, "function"), name, kernel))
         return record
 
     def _either(self, condition: Size, first: Callable[[], object], second: Callable[[], object]) -> None:
@@ -98,12 +114,10 @@ class CudaAssembler(Assembler):
 
     def work(self, statement: Kernel | Product | Pack) -> None:
         assert not isinstance(statement, Pack)
-        if isinstance(statement, Product) and (fields := self._cublas_call(statement)):
+        if isinstance(statement, Product) and (call := self._cublas_call(statement)):
             self._either(
-                fields.condition,
-                lambda: self.emit(
-                    Opcode.CUBLAS, 0, self.record([*fields.fields, _microseconds([statement])])
-                ),
+                call.condition,
+                lambda: self.emit(Opcode.CUBLAS, 0, self.record(call.record)),
                 lambda: self._single(statement),
             )
         elif isinstance(statement, Kernel) and (partial := in_two_stages(statement)):
@@ -119,13 +133,11 @@ class CudaAssembler(Assembler):
         self.emit(Opcode.LAUNCH, 0, self._launch(cuda_kernel(work), [work]))
 
     def _cublas_call(self, product: Product) -> blas.Call | None:
-        call = blas.call_for(product)
-        cublas = call and call.condition != 0 and blas.find_cublas(self._device)
-        return blas.Call([*cublas, *call.fields], call.condition) if call and cublas else None
+        return blas.call_for(product, self._find_cublas, _microseconds([product]))
 
     def loop(self, loop: Loop) -> None:
         refusal = "it is being profiled" if self.profile else self._refused.get(loop)
-        plan, reason = Choice(None, refusal) if refusal else choose(loop, self._device.limits)
+        plan, reason = Choice(None, refusal) if refusal else choose(loop, self._limits)
         if plan is None:
             self._by_launches(loop)
         else:
@@ -150,15 +162,18 @@ class CudaAssembler(Assembler):
         control = Control(Variable(), Variable(), words)
         launch = self._launch(writer.write(control), step.work)
         self.persistent[loop] = self.launches[-1]
-        fields = [
-            loop.count,
-            plan.range_steps,
-            launch,
-            self.register(control.begin),
-            self.register(control.end),
-        ]
-        fields += [words.size, writer.control_words, writer.report_words]
-        self.emit(Opcode.RANGES, 0, self.record([*fields, *reported]))
+        ranges = records.Ranges(
+            steps=loop.count,
+            range_steps=plan.range_steps,
+            launch=launch,
+            begin=self.register(control.begin),
+            end=self.register(control.end),
+            control=words.size,
+            control_words=writer.control_words,
+            has_report=bool(writer.report_words),
+            reported=reported,
+        )
+        self.emit(Opcode.RANGES, 0, self.record(ranges))
 
     def _by_launches(self, loop: Loop) -> None:
         if not self._can_replay(loop):
@@ -169,8 +184,8 @@ class CudaAssembler(Assembler):
         clock = Clock(loop, self._words(1, loop.origin), Variable())
         work = [each for each in loop.body if isinstance(each, Kernel | Product)]
         launches = [self._launch(cuda_kernel(each, clock), [each]) for each in work]
-        fields = [loop.count, clock.memory.address.size, self.register(clock.lag), len(launches)]
-        self.emit(Opcode.REPLAY, 0, self.record([*fields, *launches]))
+        replay = records.Replay(loop.count, clock.memory.address.size, self.register(clock.lag), launches)
+        self.emit(Opcode.REPLAY, 0, self.record(replay))
 
     def _can_replay(self, loop: Loop) -> bool:
         """Whether every step launches the same grids, none so large that it is better made otherwise."""

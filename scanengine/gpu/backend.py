@@ -10,6 +10,7 @@ from scanengine._config import Config
 from scanengine._dump import dump, dumping
 from scanengine.gpu.arrays import DeviceArray
 from scanengine.gpu.assemble import CudaAssembler
+from scanengine.gpu.blas import find_cublas
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import Device, LoadedModule, open_device
 from scanengine.gpu.halves import narrow_operands
@@ -38,7 +39,7 @@ class CudaBackend:
         with dumping(settings.dump_dir, "cuda"):
             machine = Machine(panel_bytes=None, needs_blas_layout=False)
             program = lower_computation(computation, settings, _TARGET, machine)
-            if self._device.has_tensor_cores:
+            if self._device.limits.has_tensor_cores:
                 narrow_operands(program)
             compiled = _CudaProgram(program, self._device, settings, {})
             return (
@@ -63,13 +64,14 @@ class _CudaProgram(CompiledProgram):
         self.misfits: dict[Loop, str] = {}
         """The loops whose kernels, now that they are compiled, prove too large for the device."""
         slots = plan_slots(program)
-        self._cuda = CudaAssembler(slots, device, refused, profile=settings.profile)
+        self._cuda = CudaAssembler(
+            slots, device.limits, lambda: find_cublas(device), refused, profile=settings.profile
+        )
         super().__init__(program, slots, self._cuda)
         if self._cuda.launches:
             dump("kernels.cu", self._cuda.source)
-            self._load(
-                cubin_for(device.compiler, self._cuda.source(), device.architecture, settings.cache_dir)
-            )
+            source, architecture = self._cuda.source(), device.limits.architecture
+            self._load(cubin_for(device.compiler, source, architecture, settings.cache_dir))
         with device.current():
             self.link(memory_of(device), 1)
 

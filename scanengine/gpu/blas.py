@@ -6,12 +6,14 @@ import contextlib
 import ctypes
 import functools
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 from scanengine.gpu.device import Device
 from scanengine.gpu.libraries import installed
 from scanengine.graph.sizes import Size, less, maximum, product
 from scanengine.lowering.program import Product
+from scanengine.lowering.records import Blas, Cublas, Operand
 from scanengine.lowering.views import View
 
 LARGE = 1 << 22
@@ -23,13 +25,6 @@ _OLDEST = 11
 """Before this version, the compute type was another enumeration."""
 
 
-class Cublas(NamedTuple):
-    gemm: int
-    """The address of ``cublasGemmStridedBatchedEx``."""
-    handle: int
-    """Its settings never change, so threads may share it. Its stream is the default one."""
-
-
 @functools.cache
 def find_cublas(device: Device) -> Cublas | None:
     found = installed("cublas")
@@ -39,47 +34,46 @@ def find_cublas(device: Device) -> Cublas | None:
             with device.current():
                 status = library.cublasCreate_v2(ctypes.byref(handle))
             if not status:
-                gemm = ctypes.cast(library.cublasGemmStridedBatchedEx, ctypes.c_void_p)
-                return Cublas(gemm.value or 0, handle.value or 0)
+                functions = library.cublasGemmStridedBatchedEx, library.cublasSetStream_v2
+                gemm, set_stream = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+                return Cublas(gemm, set_stream, handle.value or 0)
             message = f"cuBLAS {major} did not start (status {status}), so large products will be slower"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
     return None
 
 
 class Call(NamedTuple):
-    fields: list[Size]
-    """Those of the executor's ``Blas`` that follow a `Cublas`."""
+    record: Blas
     condition: Size
     """Whether the product is large, and its sizes fit cuBLAS's 32 bits."""
 
 
-def call_for(work: Product) -> Call | None:
-    """cuBLAS is column-major, so it computes ``result.T = b.T @ a.T``. None if it cannot take the strides."""
+def call_for(work: Product, find: Callable[[], Cublas | None], microseconds: Size) -> Call | None:
+    """None if cuBLAS cannot take `work`, or if `find`, which is asked only then, says that there is none.
+
+    cuBLAS is column-major, so it computes ``result.T = b.T @ a.T``.
+    """
     *batch, m, n = work.result.shape
-    a, b, result = map(_matrix, (work.a, work.b, work.result))
+    a, b, result = map(_operand, (work.a, work.b, work.result))
     if len(batch) > 1 or a is None or b is None or result is None or result.is_transposed:
         return None
-    sizes = [n, m, work.a.shape[-1], product(batch)]
-    operands, results = work.a.source.dtype.name, work.result.source.dtype.name
-    fields = [*sizes, *b, *a, *result, _TYPES[operands], _TYPES[results], _COMPUTE_TYPES[results]]
-    fits = product(less(size, 1 << 31) for size in (*sizes, a.leading, b.leading, result.leading))
-    lengths = [(a, (m, sizes[2])), (b, (sizes[2], n)), (result, (m, n))]
+    k, count = work.a.shape[-1], product(batch)
+    fits = product(less(size, 1 << 31) for size in (m, n, k, count, a.leading, b.leading, result.leading))
+    lengths = [(a, (m, k)), (b, (k, n)), (result, (m, n))]
     apart = product(less(shape[not x.is_transposed], x.leading + 1) for x, shape in lengths)
-    return Call(fields, less(LARGE - 1, work.work) * fits * apart)
+    condition = less(LARGE - 1, work.work) * fits * apart
+    if condition == 0 or (library := find()) is None:
+        return None
+    operands, results = work.a.source.dtype.name, work.result.source.dtype.name
+    types = _TYPES[operands], _TYPES[results], _COMPUTE_TYPES[results]
+    return Call(Blas(library, n, m, k, count, b, a, result, *types, microseconds), condition)
 
 
-class _Matrix(NamedTuple):
-    address: Size
-    is_transposed: int
-    leading: Size
-    batch_stride: Size
-
-
-def _matrix(view: View) -> _Matrix | None:
+def _operand(view: View) -> Operand | None:
     along = next((axis for axis in (-1, -2) if view.has_unit_stride(axis)), None)
     batch = View(view.source, 0, view.shape[:-2], view.strides[:-2])
     if along is None or not (batch.is_ascending or batch.strides == (0,)):
         return None
     across = -3 - along
     leading = maximum(view.shape[along], 1) if view.shape[across] == 1 else view.strides[across]
-    return _Matrix(view.address, int(along == -2), leading, view.strides[0] if len(view.shape) > 2 else 0)
+    return Operand(view.address, along == -2, leading, view.strides[0] if len(view.shape) > 2 else 0)

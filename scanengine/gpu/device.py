@@ -16,7 +16,20 @@ from scanengine.perform import bind_driver, check_driver
 _NO_DEVICE = 100  # CUresult
 _STUB_LIBRARY = 34
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
-_ATTRIBUTES = {"multiprocessors": 16, "shared_bytes": 97, "launches_cooperatively": 95}  # CUdevice_attribute
+_ATTRIBUTES = {  # CUdevice_attribute
+    "multiprocessors": 16,
+    "shared_bytes": 97,
+    "launches_cooperatively": 95,
+    "major": 75,
+    "minor": 76,
+    "registers_per_multiprocessor": 82,
+    "threads_per_multiprocessor": 39,
+    "blocks_per_multiprocessor": 106,
+    "shared_bytes_per_multiprocessor": 81,
+    "kilohertz": 13,
+    "float64_slowdown": 87,
+    "has_watchdog": 17,
+}
 _OLDEST_CAPABILITY = (7, 0)
 """The first with the memory model that a barrier across the grid relies on."""
 
@@ -28,10 +41,33 @@ class NoGpuError(RuntimeError):
 
 
 class Limits(NamedTuple):
+    """All that generating code needs to know of a device. Each field is an attribute of the driver's."""
+
     multiprocessors: int
     shared_bytes: int
     """The most that one block can ask for."""
     launches_cooperatively: int
+    major: int
+    minor: int
+    """The compute capability."""
+    registers_per_multiprocessor: int
+    threads_per_multiprocessor: int
+    blocks_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+    kilohertz: int
+    float64_slowdown: int
+    """How many float32 operations it does in the time of one in float64."""
+    has_watchdog: int
+    """Whether the system kills a kernel that runs for some seconds, as where the GPU drives a display."""
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.major}{self.minor}"
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether it has the shape of ``mma`` that the kernels use."""
+        return self.major >= 8
 
 
 @functools.cache
@@ -71,15 +107,12 @@ class Device:
         device = cuda.Device(ordinal)
         self.ordinal = ordinal
         self.name: str = device.name()
-        if (capability := device.compute_capability()) < _OLDEST_CAPABILITY:
+        self.limits = Limits(**{name: self._attribute(number) for name, number in _ATTRIBUTES.items()})
+        if (capability := (self.limits.major, self.limits.minor)) < _OLDEST_CAPABILITY:
             raise RuntimeError(
                 "{} has compute capability {}.{}; 7.0 is the least".format(self.name, *capability)
             )
-        self.architecture = "sm_{}{}".format(*capability)
-        self.has_tensor_cores: bool = capability >= (8, 0)
-        """Whether it has the shape of ``mma`` that the kernels use."""
         self.total_bytes: int = device.total_memory()
-        self.limits = Limits(**{name: self._attribute(number) for name, number in _ATTRIBUTES.items()})
         self.driver_major: int = cuda.get_driver_version() // 1000
         self.compiler: CudaCompiler = find_compiler(self.driver_major)
         try:

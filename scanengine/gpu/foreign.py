@@ -44,7 +44,8 @@ def from_gpu(given: Any) -> DeviceArray:
 
 @functools.cache
 def _gather_kernel(device: Device) -> int:
-    cubin = cubin_for(device.compiler, header("gpu", "gather.cuh"), device.architecture, config.cache_dir)
+    source = header("gpu", "gather.cuh")
+    cubin = cubin_for(device.compiler, source, device.limits.architecture, config.cache_dir)
     return LoadedModule(device, cubin).function("se_gather", 0)
 
 

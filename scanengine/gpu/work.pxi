@@ -17,25 +17,33 @@ cdef enum:
 
 MAX_KERNEL_ARGUMENTS = MAX_ARGUMENTS
 
-cdef struct Launch:  # followed by the register of each argument
-    int64_t function, blocks, threads, shared_bytes, is_cooperative, is_float, microseconds, arguments
+cdef struct Launch:
+    int64_t function, blocks, threads, shared_bytes, is_cooperative, is_float
+    int64_t microseconds  # a guess, which paces the host
+    int64_t arguments  # a list of registers
 
-cdef struct Ranges:  # a loop in one kernel; followed by a register for each word of its report after one
-    int64_t count, range_steps
+cdef struct Ranges:  # a loop in one kernel
+    int64_t steps, range_steps
     int64_t launch, begin, end  # registers
-    int64_t control, control_words, report_words
+    int64_t control, control_words  # memory that is zeroed before each range
+    int64_t has_report  # whether the kernel leaves a Status there, and then a word for each of `reported`
+    int64_t reported  # a list of registers
 
-cdef struct Replay:  # a loop of launches; followed by the register of each
-    int64_t count
+cdef struct Replay:  # a loop of launches
+    int64_t steps
     int64_t clock  # the address of the number of steps done
     int64_t lag  # the register that tells a kernel how far past the clock its step is
-    int64_t launches
+    int64_t launches  # a list of registers
 
 cdef struct Operand:  # column-major
     int64_t address, is_transposed, leading, batch_stride
 
+cdef struct Cublas:
+    int64_t gemm, set_stream  # the addresses of cublasGemmStridedBatchedEx and cublasSetStream
+    int64_t handle
+
 cdef struct Blas:
-    int64_t function, handle
+    Cublas library
     int64_t m, n, k, batch
     Operand a, b, c
     int64_t operand_type, result_type, compute_type
@@ -115,13 +123,12 @@ cdef int keep_pace(int64_t* r) except -1 nogil:
 cdef int launch(const Launch* kernel, int64_t* r, void* stream=NULL) except -1 nogil:
     """Returns how many floating-point kernels it launched. An empty grid, which is an error, is skipped."""
     cdef void* arguments[MAX_ARGUMENTS]
-    cdef const int64_t* registers = <const int64_t*>(kernel + 1)
     cdef void* function = <void*><uintptr_t>kernel.function
     cdef int at
     if kernel.blocks <= 0:
         return 0
     for at in range(kernel.arguments):
-        arguments[at] = &r[registers[at]]
+        arguments[at] = &r[items(&kernel.arguments)[at]]
     if kernel.is_cooperative:
         check_driver(cu_launch_cooperative(
             function, kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, stream, arguments))
@@ -137,15 +144,15 @@ cdef int64_t run_ranges(const Ranges* loop, int64_t* r) except -1 nogil:
     """The host waits once between two ranges, and after the last only if it needs a report."""
     cdef int64_t launches = 0, status = FINISHED
     r[loop.end] = 0
-    while r[loop.end] < loop.count and status == FINISHED:
+    while r[loop.end] < loop.steps and status == FINISHED:
         r[loop.begin] = r[loop.end]
-        r[loop.end] += min(loop.range_steps, loop.count - r[loop.begin])
+        r[loop.end] += min(loop.range_steps, loop.steps - r[loop.begin])
         if loop.control_words:
             check_driver(cu_memset_words(loop.control, 0, 2 * loop.control_words, NULL))
         launches += launch(<const Launch*>&r[loop.launch], r)
-        if loop.report_words:
+        if loop.has_report:
             read_report(loop, r, &status)
-        elif r[loop.end] < loop.count:
+        elif r[loop.end] < loop.steps:
             wait_for_device()
         poll(r)
     if status >= 0:
@@ -156,21 +163,19 @@ cdef int64_t run_ranges(const Ranges* loop, int64_t* r) except -1 nogil:
 
 cdef int read_report(const Ranges* loop, int64_t* r, int64_t* status) except -1 nogil:
     cdef int64_t report[MAX_ARGUMENTS]
-    cdef const int64_t* registers = <const int64_t*>(loop + 1)
     cdef int at
-    download(report, loop.control, loop.report_words * sizeof(int64_t))
+    download(report, loop.control, (1 + loop.reported) * sizeof(int64_t))
     status[0] = report[0]
-    for at in range(1, loop.report_words):
-        r[registers[at - 1]] = report[at]
+    for at in range(loop.reported):
+        r[items(&loop.reported)[at]] = report[1 + at]
     return 0
 
 
 cdef int64_t launch_step(const Replay* loop, int64_t* r, int64_t lag, void* stream) except -1 nogil:
-    cdef const int64_t* registers = <const int64_t*>(loop + 1)
     cdef int64_t at, launches = 0
     r[loop.lag] = lag
     for at in range(loop.launches):
-        launches += launch(<const Launch*>&r[registers[at]], r, stream)
+        launches += launch(<const Launch*>&r[items(&loop.launches)[at]], r, stream)
     return launches
 
 
@@ -205,7 +210,7 @@ cdef int64_t capture(const Replay* loop, int64_t* r, void** executable) except -
 
 cdef int64_t replay(const Replay* loop, int64_t* r) except -1 nogil:
     cdef void* graph = NULL
-    cdef int64_t at, lag, queued, microseconds, launches = 0, replays = loop.count // GRAPH_STEPS
+    cdef int64_t at, lag, queued, microseconds, launches = 0, replays = loop.steps // GRAPH_STEPS
     if replays < GRAPH_REPLAYS:
         replays = 0
     else:
@@ -221,7 +226,7 @@ cdef int64_t replay(const Replay* loop, int64_t* r) except -1 nogil:
         finally:
             cu_graph_exec_destroy(graph)  # the driver frees one that is running when it has finished
     set_clock(loop, replays * GRAPH_STEPS)
-    for lag in range(loop.count - replays * GRAPH_STEPS):
+    for lag in range(loop.steps - replays * GRAPH_STEPS):
         launches += launch_step(loop, r, lag, NULL)
         keep_pace(r)
     return launches
@@ -232,8 +237,8 @@ cdef int call_cublas(const Blas* g, int64_t* r) except -1 nogil:
     cdef double double_factors[2]
     single_factors[:], double_factors[:] = [1, 0], [1, 0]
     cdef bint is_double = g.result_type == CUDA_R_64F
-    cdef int status = (<gemm_strided_batched><uintptr_t>g.function)(
-        <void*><uintptr_t>g.handle, g.a.is_transposed, g.b.is_transposed, g.m, g.n, g.k,
+    cdef int status = (<gemm_strided_batched><uintptr_t>g.library.gemm)(
+        <void*><uintptr_t>g.library.handle, g.a.is_transposed, g.b.is_transposed, g.m, g.n, g.k,
         <void*>&double_factors[0] if is_double else <void*>&single_factors[0],
         <void*><uintptr_t>g.a.address, g.operand_type, g.a.leading, g.a.batch_stride,
         <void*><uintptr_t>g.b.address, g.operand_type, g.b.leading, g.b.batch_stride,

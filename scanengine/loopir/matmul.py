@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from scanengine.graph.sizes import Size, floor_divide
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, number
 from scanengine.loopir.partition import Target, is_split, work_and_grain
 from scanengine.lowering.program import Pack, Product
+from scanengine.lowering.records import Gemm
 from scanengine.lowering.views import View
 
 _ACCUMULATORS, _TILE_ROWS = 8, 5
+_Pointer = TypeVar("_Pointer")
 
 
 def lower_pack(out: Builder, pack: Pack, target: Target) -> None:
@@ -37,9 +40,21 @@ def lower_matmul(out: Builder, product: Product, target: Target, step: Size, *, 
         while len(c.shape) > 2:
             at = batch.enter_context(out.loop(0, c.shape[0]))
             a, b, c = a.row(at), b.row(at), c.row(at)
-        head = (ir.Address(ir.REGISTERS, 0), ir.Routine("blas", dtype), dtype.itemsize, *c.shape, a.shape[1])
-        matrices = (_start(a), *blas_layout(a), _start(b), *blas_layout(b), _start(c), blas_layout(c)[0])
-        out.emit(ir.Call(ir.GEMM, (*head, *matrices)))
+        gemm: Gemm[ir.Argument] = gemm_record(a, b, c, ir.Routine("blas", dtype), _start)
+        out.emit(ir.Call(ir.GEMM, (ir.Address(ir.REGISTERS, 0), *gemm)))
+
+
+def gemm_record(
+    a: View, b: View, c: View, blas: _Pointer, start: Callable[[View], _Pointer]
+) -> Gemm[_Pointer]:
+    """For ``c = a @ b``, which are matrices. `start` gives the address of one."""
+    (m, n), k = c.shape, a.shape[1]
+    return Gemm(
+        blas, c.source.dtype.itemsize, m, n, k,
+        start(a), *_blas_layout(a),
+        start(b), *_blas_layout(b),
+        start(c), _blas_layout(c)[0],
+    )  # fmt: skip
 
 
 def _inline(out: Builder, a: View, b: View, c: View, lanes: int) -> None:
@@ -78,7 +93,7 @@ def _element(matrix: View, row: Size, column: Size) -> ir.Load:
     return ir.Load(matrix.buffer, matrix.row(row).row(column).offset)
 
 
-def blas_layout(view: View) -> tuple[Size, int]:
+def _blas_layout(view: View) -> tuple[Size, int]:
     """The leading stride of a matrix, and whether it is transposed."""
     is_transposed = not view.has_unit_stride(1)
     return 0 if view.shape[is_transposed] == 1 else view.strides[is_transposed], int(is_transposed)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from scanengine.graph.node import Array
 from scanengine.loopir.checked_memory import Pointer
 from scanengine.loopir.partition import Target
+from scanengine.lowering.records import Gemm
 
 
 def routines(target: Target) -> dict[str, Callable[..., None]]:
@@ -30,25 +32,12 @@ def _blas_matrix(rows: int, columns: int, stride: int, is_transposed: int) -> Ar
     return _matrix(columns, rows, stride).T if is_transposed else _matrix(rows, columns, stride)
 
 
-def _gemm(
-    registers: Pointer,
-    blas: object,
-    itemsize: int,
-    m: int,
-    n: int,
-    k: int,
-    a: Pointer,
-    a_stride: int,
-    a_is_transposed: int,
-    b: Pointer,
-    b_stride: int,
-    b_is_transposed: int,
-    c: Pointer,
-    c_stride: int,
-) -> None:
-    if m and n:
-        left = a.read(_blas_matrix(m, k, a_stride, a_is_transposed))
-        c.write(_matrix(m, n, c_stride), left @ b.read(_blas_matrix(k, n, b_stride, b_is_transposed)))
+def _gemm(registers: Pointer, *fields: Any) -> None:
+    gemm: Any = Gemm(*fields)
+    if gemm.m and gemm.n:
+        a = gemm.a.read(_blas_matrix(gemm.m, gemm.k, gemm.a_stride, gemm.a_is_transposed))
+        b = gemm.b.read(_blas_matrix(gemm.k, gemm.n, gemm.b_stride, gemm.b_is_transposed))
+        gemm.c.write(_matrix(gemm.m, gemm.n, gemm.c_stride), a @ b)
 
 
 class _Packed:
@@ -65,12 +54,20 @@ class _Packed:
         return columns, np.add.outer(np.arange(k) * width, columns // width * k * width + columns % width)
 
     def pack(
-        self, k: int, n: int, b: Pointer, row_stride: int, stride: int, packed: Pointer, part: int, parts: int
+        self,
+        k: int,
+        n: int,
+        b: Pointer,
+        row_stride: int,
+        column_stride: int,
+        packed: Pointer,
+        part: int,
+        parts: int,
     ) -> None:
         columns, places = self._share(k, n, packed, part, parts)
         packed.write(places, 0)
         packed.write(
-            places[:, columns < n], b.read(_matrix(k, n, row_stride, stride)[:, columns[columns < n]])
+            places[:, columns < n], b.read(_matrix(k, n, row_stride, column_stride)[:, columns[columns < n]])
         )
 
     def product(

@@ -10,10 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Formula, Size, formulas_in, terms_of
+from scanengine.lowering import records
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
     Assign,
@@ -131,8 +132,12 @@ class Assembler(ABC):
     def move(self, target: int, size: Size) -> None:
         self.emit(Opcode.ADD, target, self.size(size), self.constant(0))
 
-    def record(self, sizes: Iterable[Size]) -> int:
-        """Put `sizes` in adjacent registers, to be read as a struct. Returns the first."""
+    def record(self, record: tuple[Any, ...]) -> int:
+        """Put one of `records` in registers. Returns the first."""
+        return self.adjacent(records.words_of(record))
+
+    def adjacent(self, sizes: Iterable[Size]) -> int:
+        """Put `sizes` in adjacent registers. Returns the first."""
         sizes = list(sizes)
         first = self.new_registers(len(sizes))
         for register, size in enumerate(sizes, first):
@@ -157,12 +162,12 @@ class Assembler(ABC):
             case Reserve(buffer, keeps):
                 self.reserved.append(buffer)
                 nbytes = self.size(buffer.count * buffer.dtype.itemsize)
-                request = self.record([self._slots[buffer], int(keeps), len(self.reserved) - 1])
+                request = self.record(records.Request(self._slots[buffer], keeps, len(self.reserved) - 1))
                 self.emit(Opcode.RESERVE, self.register(buffer.address), nbytes, request)
             case Read():
                 self._read(statement)
             case Exchange(view, origin):
-                vector = [view.address, *view.shape, view.source.dtype.itemsize]
+                vector = records.Exchange(view.address, view.shape[0], view.source.dtype.itemsize)
                 self.emit(Opcode.EXCHANGE, 0, self.record(vector))
                 self._tick([origin])
             case Fail():
@@ -195,8 +200,9 @@ class Assembler(ABC):
         mirror = (
             self.mirrors.setdefault(view.buffer, Variable()).size if view.buffer.role is Role.INPUT else 0
         )
-        fields = [view.buffer.address.size, mirror, view.offset * dtype.itemsize, dtype.itemsize]
-        self.emit(Opcode.READ, self.register(statement.variable), self.record([*fields, ord(dtype.kind)]))
+        offset = view.offset * dtype.itemsize
+        place = records.Place(view.buffer.address.size, mirror, offset, dtype.itemsize, ord(dtype.kind))
+        self.emit(Opcode.READ, self.register(statement.variable), self.record(place))
 
     @contextmanager
     def _only_if(self, condition: int) -> Iterator[None]:

@@ -15,9 +15,10 @@ from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.backend import BufferRecord, Outcome, OutOfMemory, buffer_record
 from scanengine.lowering.explain import describe_buffers, describe_statements
 from scanengine.lowering.program import Loop, Program, buffers_of, flattened
+from scanengine.lowering.records import Result
 from scanengine.lowering.views import Buffer, Role
 from scanengine.ops.control import Fault
-from scanengine.perform import Bytecode, Memory, ResultLayout, Stopped, Workspace
+from scanengine.perform import Bytecode, Memory, Stopped, Workspace
 
 
 class CompiledProgram(ABC):
@@ -30,15 +31,11 @@ class CompiledProgram(ABC):
         steps = describe_statements(program.body, Substitution({}), lambda loop: "")
         dump("kernels.txt", lambda: "\n".join(map(str.rstrip, steps)))
         assembler.statements(program.body)
-        self._results = [
-            ResultLayout(
-                slots[view.buffer],
-                view.source.dtype,
-                assembler.record([view.offset * view.source.dtype.itemsize, *view.shape]),
-                len(view.shape),
-            )
-            for view in program.results
-        ]
+        self._results = []
+        for view in program.results:
+            dtype = view.source.dtype
+            result = Result(slots[view.buffer], view.offset * dtype.itemsize, list(view.shape))
+            self._results.append((dtype, assembler.record(result)))
         self._constants: list[Any] = []
         self._idle: list[Workspace] = []
 

@@ -9,12 +9,18 @@ enum { OP_N = 0, OP_T = 1, COMPUTE_32F = 68, COMPUTE_64F = 70, GEMM_DEFAULT = -1
 
 static int the_handle;
 int calls, last_operand_type;
+CUstream last_stream;
 
 int cublasCreate_v2(void **handle) {
     CUcontext context = NULL;
     cuCtxGetCurrent(&context);
     *handle = &the_handle;
     return context && !getenv("CUBLAS_REFUSES") ? SUCCESS : NOT_INITIALIZED;
+}
+
+int cublasSetStream_v2(void *handle, CUstream stream) {
+    last_stream = stream;
+    return handle == &the_handle ? SUCCESS : NOT_INITIALIZED;
 }
 
 static size_t width(int type) { return type == CUDA_R_16F ? 2 : type == CUDA_R_32F ? 4 : 8; }

@@ -9,13 +9,12 @@ import re
 
 import pytest
 
-from scanengine.gpu.device import Limits, open_device
+from scanengine.gpu.device import open_device
+from tests.gpu.cards import CARDS
 from tests.gpu.cells import Workload
 
 pytestmark = pytest.mark.cuda
 
-CARDS = {"sm_80": Limits(108, 163 * 1024, True), "sm_90": Limits(132, 227 * 1024, True)}
-"""An A100 and an H100."""
 SOME = [
     ("lstm", 1024, "float16", "sm_90"),
     ("lstm", 256, "float32", "sm_80"),
@@ -41,7 +40,6 @@ def source_for(workload, limits, monkeypatch):
 
     monkeypatch.setattr("scanengine.gpu.backend.cubin_for", stop)
     monkeypatch.setattr(open_device(0), "limits", limits)
-    monkeypatch.setattr(open_device(0), "has_tensor_cores", True)
     with pytest.raises(Written) as caught:
         workload.function("cuda", trains=True).explain(*workload.arguments(1))
     return str(caught.value)
@@ -60,3 +58,8 @@ def test_loops_are_single_kernels_and_none_spills(cell, hidden, dtype, architect
     assert source.count("(i64 begin, i64 end") == 2
     # Line information leaves the PTX in the cubin.
     assert (b"mma.sync" in cubin.read_bytes()) == (dtype == "float16" and cell not in ("garch", "hmm"))
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_the_limits_are_the_drivers_attributes():
+    assert open_device(0).limits == CARDS["sm_90"]

@@ -295,10 +295,10 @@ def test_a_function_can_be_compiled_after_the_main_thread_has_ended():
 @pytest.mark.cuda
 def test_a_damaged_cubin_is_built_again(folder):
     device = open_device(0)
-    cubin_for(device.compiler, KERNEL, device.architecture, str(folder))
+    cubin_for(device.compiler, KERNEL, device.limits.architecture, str(folder))
     [path] = folder.iterdir()
     path.write_bytes(path.read_bytes()[:100])
-    cubin = cubin_for(device.compiler, KERNEL, device.architecture, str(folder))
+    cubin = cubin_for(device.compiler, KERNEL, device.limits.architecture, str(folder))
     assert len(cubin) > 1000
     assert path.read_bytes().startswith(cubin)
 
@@ -307,7 +307,7 @@ def test_a_damaged_cubin_is_built_again(folder):
 def test_a_cuda_compiler_that_fails_gives_its_output_and_the_source(folder):
     device, source = open_device(0), KERNEL.replace("1", "missing")
     with pytest.raises(RuntimeError, match='"missing" is undefined') as caught:
-        cubin_for(device.compiler, source, device.architecture, str(folder))
+        cubin_for(device.compiler, source, device.limits.architecture, str(folder))
     [kept] = folder.iterdir()
     assert str(kept) in str(caught.value)
     assert (kept.suffix, kept.read_text()) == (".cu", source)

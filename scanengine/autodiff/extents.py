@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Value, varies
 from scanengine.graph.sizes import (
     Atom,
@@ -19,7 +20,7 @@ from scanengine.graph.sizes import (
 )
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.elementwise import SIZE_ARITHMETIC, Elementwise
-from scanengine.ops.leaves import INDEX, Iota
+from scanengine.ops.leaves import Iota
 from scanengine.ops.movement import Assume, Reshape
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Slice, window_of

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from scanengine.autodiff.cotangents import Cotangent, Update
 from scanengine.autodiff.residuals import residual_in, with_residuals
+from scanengine.graph.dtypes import BOOL, compute_dtype
 from scanengine.graph.node import Node, Scope, Value, scalars_in, varies
 from scanengine.graph.sizes import Size, at_most, less, minimum
 from scanengine.ops.annotations import alias, unannotated
 from scanengine.ops.control import cond
-from scanengine.ops.elementwise import add, cast, multiply, where, working_dtype
+from scanengine.ops.elementwise import add, cast, multiply, where
 from scanengine.ops.gather import Scatter
-from scanengine.ops.leaves import BOOL, constant, from_size, parameter, step_parameter
+from scanengine.ops.leaves import constant, from_size, parameter, step_parameter
 from scanengine.ops.movement import assume, full, is_filled_with, reshape, zeros_like
 from scanengine.ops.predicates import Branch, Flags, Path, has_steps, simplest
 from scanengine.ops.reduce import reduce
@@ -103,7 +104,7 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
     step = step_parameter(scope := Scope())
     carries = [carry for carry in loop.carries if carry.current in active or carry in problem.of_finals]
     feeds = [feed for feed in loop.feeds if feed.row in active]
-    totals = {x: parameter(scope, working_dtype(x.dtype), x.shape) for x in loop.invariants if x in active}
+    totals = {x: parameter(scope, compute_dtype(x.dtype), x.shape) for x in loop.invariants if x in active}
 
     incoming = [parameter(scope, *carry.current.type) for carry in carries]
     cotangent_feeds = [feed_of(scope, problem.rows(cotangent)) for _, cotangent in problem.of_stacks]
@@ -189,7 +190,7 @@ def _ever(scope: Scope, flag: Value) -> Carry:
 
 
 def _running_total(scope: Scope, term: Value) -> Carry:
-    dtype = working_dtype(term.dtype)
+    dtype = compute_dtype(term.dtype)
     total = parameter(scope, dtype, term.shape)
     return Carry(total, zeros_like(total), add(total, cast(term, dtype)))
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from scanengine import tensor as T
 from scanengine.distributed._ranks import world
-from scanengine.graph.node import Array, DType, Value
+from scanengine.graph.dtypes import FLOATS, DType, compute_dtype
+from scanengine.graph.node import Array, Value
 from scanengine.graph.sizes import product
 from scanengine.ops import exchange
-from scanengine.ops.elementwise import cast, working_dtype
+from scanengine.ops.elementwise import cast
 from scanengine.ops.movement import reshape
 from scanengine.ops.slices import Concat, concatenate, take_slice
 from scanengine.tensor._convert import holds_variables, to_dtype, to_value
@@ -57,8 +58,8 @@ def average(x: Any, weight: Any = 1) -> Any:
     items, weights = [to_array(each) for each in items], [to_array(each) for each in weights]
     if wrong := [each for each in weights if each.ndim]:
         raise ValueError(f"a weight must be a scalar, not {wrong[0]!r}")
-    dtypes = [dtype if (dtype := to_dtype(each.dtype)).kind == "f" else _DOUBLE for each in items]
-    weights = [each.astype(working_dtype(dtype)) for each, dtype in zip(weights, dtypes, strict=True)]
+    dtypes = [dtype if (dtype := to_dtype(each.dtype)) in FLOATS else _DOUBLE for each in items]
+    weights = [each.astype(compute_dtype(dtype)) for each, dtype in zip(weights, dtypes, strict=True)]
     terms = [
         w * library.where(w != 0, each.astype(w.dtype), 0) for each, w in zip(items, weights, strict=True)
     ]
@@ -76,12 +77,12 @@ def _like(given: Any, results: Sequence[Any]) -> Any:
 
 
 def _result_dtype(dtype: DType) -> DType:
-    return dtype if dtype.kind == "f" else np.dtype("int64")
+    return dtype if dtype in FLOATS else np.dtype("int64")
 
 
 def _summed_array(array: Array) -> Array:
     dtype = _result_dtype(to_dtype(array.dtype))
-    total = array.astype(working_dtype(dtype), order="C")
+    total = array.astype(compute_dtype(dtype), order="C")
     world().add_up(total.reshape(-1))
     return total.astype(dtype, copy=False)
 
@@ -90,7 +91,7 @@ def _summed_values(values: Sequence[Value]) -> list[Value]:
     """Integers travel as float64, so that the preflight, which runs on one rank alone, never needs them."""
     by_dtype: dict[DType, list[Value]] = defaultdict(list)
     for x in dict.fromkeys(values):
-        by_dtype[working_dtype(x.dtype) if x.is_float else _DOUBLE].append(x)
+        by_dtype[compute_dtype(x.dtype) if x.is_float else _DOUBLE].append(x)
     sums = {}
     for dtype, group in by_dtype.items():
         packed = concatenate([reshape(cast(x, dtype), [product(x.shape)]) for x in group], 0)

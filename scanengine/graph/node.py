@@ -18,16 +18,16 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
+from scanengine.graph.dtypes import FLOATS, integer_range
+from scanengine.graph.dtypes import DType as DType
 from scanengine.graph.origin import current_origin
 from scanengine.graph.sizes import Atom, Bounds, Shape, Size, leaves
 
 if TYPE_CHECKING:
     from scanengine.graph.rebuild import Rebuilder
 
-DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
 _serials = itertools.count()
@@ -130,7 +130,19 @@ def _merge_scopes(values: Iterable[Value]) -> frozenset[Scope]:
 class Value:
     """One result of a node. Values compare by identity."""
 
-    __slots__ = ("__weakref__", "_size", "dtype", "index", "inputs", "name", "node", "op", "shape", "shown")
+    __slots__ = (
+        "__weakref__",
+        "_size",
+        "dtype",
+        "index",
+        "inputs",
+        "is_float",
+        "name",
+        "node",
+        "op",
+        "shape",
+        "shown",
+    )
     __match_args__ = ("op", "inputs")
 
     def __init__(self, node: Node, index: int, dtype: DType, shape: Shape) -> None:
@@ -143,7 +155,8 @@ class Value:
         self.name: str | None = None
         self.shown = False
         """Whether a user's variable stands for this value."""
-        is_integer_scalar = not shape and dtype.kind in "biu"
+        self.is_float = dtype in FLOATS
+        is_integer_scalar = not (shape or self.is_float)
         self._size = node.op.as_size(node.sizes, *node.inputs) if is_integer_scalar else None
 
     @property
@@ -154,14 +167,10 @@ class Value:
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.shape)
 
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.kind == "f"
-
     def as_size(self) -> Size:
         """This integer or boolean scalar, as a size."""
         if self._size is None:
-            self._size = Scalar(self, _range_of(self.dtype)).size
+            self._size = Scalar(self, integer_range(self.dtype)).size
         return self._size
 
     def declare_range(self, low: float, high: float) -> None:
@@ -183,10 +192,6 @@ class Scalar(Atom):
 
     def __repr__(self) -> str:
         return self.value.name or f"#{self.value.node.serial}"
-
-
-def _range_of(dtype: DType) -> Bounds:
-    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def scalars_in(sizes: Iterable[Size]) -> tuple[Value, ...]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from scanengine.graph.dtypes import BOOL
 from scanengine.ops.control import cond
 from scanengine.ops.elementwise import cast
-from scanengine.ops.leaves import BOOL
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, common_dtype, converted, operand, to_value

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from scanengine.autodiff.residuals import with_residuals
+from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Node, Scope, Value, scalars_in, varies, watermark
 from scanengine.graph.printing import titled
 from scanengine.graph.rebuild import Rebuilder
@@ -21,7 +22,7 @@ from scanengine.loops.states import Kind, State, as_state
 from scanengine.ops.annotations import Annotation, Require, mention
 from scanengine.ops.elementwise import cast
 from scanengine.ops.gather import take_row
-from scanengine.ops.leaves import BOOL, from_size, parameter, step_parameter
+from scanengine.ops.leaves import from_size, parameter, step_parameter
 from scanengine.ops.movement import assume, reshape
 from scanengine.ops.scan import Carry, Scan, Stack, feed_of
 from scanengine.shapecheck.errors import MissingInputError

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from scanengine.graph.node import DType
+from scanengine.graph.dtypes import DType
 from scanengine.graph.origin import Origin, current_origin
 from scanengine.loops.states import Kind
 from scanengine.tensor._variable import TensorVariable

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scanengine.graph.node import DType, Value
+from scanengine.graph.dtypes import DType
+from scanengine.graph.node import Value
 from scanengine.graph.sizes import Shape
 from scanengine.loops.protocol import Tapped
 from scanengine.ops.elementwise import elementwise, where

@@ -36,7 +36,7 @@ def parameter_dtype(dtype: Any) -> str:
 
 def integers(name: str, value: Any) -> T.TensorVariable:
     variable = T.as_tensor(value)
-    if np.dtype(variable.dtype).kind not in "iu":
+    if "int" not in variable.dtype:
         raise TypeError(f"{name} must be integers, not {variable.dtype}")
     return variable
 
@@ -61,9 +61,14 @@ def per_axis(name: str, value: Any, axes: int, *, at_least: int = 1) -> tuple[in
     return tuple(count(name, item, at_least=at_least) for item in items) * (axes // len(items))
 
 
+def is_half(x: T.TensorVariable) -> bool:
+    """Whether `x` holds floats that are too narrow to accumulate in."""
+    return "float" in x.dtype and np.dtype(x.dtype).itemsize < 4
+
+
 def widened(x: T.TensorVariable) -> T.TensorVariable:
-    """`x` in at least float32, for work of several steps that should be rounded to float16 only once."""
-    return x.astype("float32") if x.dtype == "float16" else x
+    """`x` in at least float32, for work of several steps that should be rounded only once."""
+    return x.astype("float32") if is_half(x) else x
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import count, non_negative, parameter_dtype, widened
+from scanengine.nn._arguments import count, is_half, non_negative, parameter_dtype, widened
 from scanengine.nn._module import Module
 
 
@@ -47,6 +47,6 @@ class LayerNorm(Module):
         x = widened(T.specify_shape(input, shape, name="the input of LayerNorm", hint=hint))
         centred = x - x.mean(axes, keepdims=True)
         y = centred / T.sqrt((centred * centred).mean(axes, keepdims=True) + self.eps)
-        y = y.astype("float16") if input.dtype == "float16" else y
+        y = y.astype(input.dtype) if is_half(input) else y
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias

@@ -7,7 +7,7 @@ from typing import Any
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import choice, fraction, integers, widened
+from scanengine.nn._arguments import choice, fraction, integers, is_half, widened
 from scanengine.nn._eager import Eager
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -97,7 +97,7 @@ def _cross_entropy(
     if reduction == "none":
         return losses
     # A float16 total overflows long before its mean does.
-    wide = "float32" if losses.dtype == "float16" else losses.dtype
+    wide = "float32" if is_half(losses) else losses.dtype
     total = losses.sum(dtype=wide)
     return (total / shares.sum(dtype=wide) if reduction == "mean" else total).astype(losses.dtype)
 
@@ -135,4 +135,4 @@ def _mse_loss(reduction: str, input: Any, target: Any) -> T.TensorVariable:
     )
     losses = error * error
     loss = losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
-    return loss.astype("float16") if input.dtype == target.dtype == "float16" else loss
+    return loss.astype(input.dtype) if input.dtype == target.dtype and is_half(input) else loss

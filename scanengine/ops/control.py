@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, select
-from scanengine.ops.leaves import BOOL
 from scanengine.ops.movement import full
 
 

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.node import Array, DType, Op, TensorType, Value, apply
+from scanengine.graph.dtypes import BOOL, DTYPES, SIGNED, DType, compute_dtype
+from scanengine.graph.dtypes import FLOAT16 as FLOAT16
+from scanengine.graph.dtypes import FLOAT32 as FLOAT32
+from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size
-from scanengine.ops.leaves import BOOL, constant
+from scanengine.ops.leaves import constant
 from scanengine.ops.movement import assume, broadcast, with_rank
 from scanengine.ops.scalar_functions import FUNCTIONS, Term
 
-FLOAT16, FLOAT32 = np.dtype("float16"), np.dtype("float32")
+working_dtype = compute_dtype
 _MAX_TERMS = 8
 SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": lambda a, b: a + b,
@@ -27,11 +30,6 @@ SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "floor_divide": algebra.floor_divide,
     "remainder": lambda a, b: algebra.select(b, a - b * algebra.floor_divide(a, b), 0),
 }
-
-
-def working_dtype(dtype: DType) -> DType:
-    """The dtype that arithmetic runs in: float16 is only storage."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 @dataclass(frozen=True)
@@ -47,15 +45,15 @@ class Elementwise(Op):
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         if self.function == "cast":
             return inputs[0].astype(self.dtype)
-        widened = [x.astype(working_dtype(x.dtype), copy=False) for x in inputs]
+        widened = [x.astype(compute_dtype(x.dtype), copy=False) for x in inputs]
         return np.asarray(FUNCTIONS[self.function].evaluate(*widened), self.dtype)
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
         derivative = FUNCTIONS[self.function].derivative
         if derivative is None:
             return [None] * len(result.inputs)
-        # A float16 derivative is rounded once, not after each of its operations.
-        terms = [_term(cast(x, working_dtype(x.dtype))) for x in (cotangent, result, *result.inputs)]
+        # In a dtype for storage, a derivative is rounded once, not after each of its operations.
+        terms = [_term(cast(x, compute_dtype(x.dtype))) for x in (cotangent, result, *result.inputs)]
         partials = derivative(*terms)
         return [
             cast(_sum_to(partial.value, result.shape, x.shape), x.dtype) if partial and x.is_float else None
@@ -84,14 +82,14 @@ class Elementwise(Op):
 
 def _fits(size: Size, dtype: DType) -> bool:
     """Whether `size` will not wrap round in `dtype`, which the algebra of sizes knows nothing of."""
-    if dtype.kind == "b":
+    if dtype == BOOL:
         return False
     low, high = algebra.bounds(size)
-    if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+    if DTYPES[dtype].least <= low and high <= DTYPES[dtype].most:
         return True
     # Lengths, which have no upper bound, are taken to fit 32 bits, and sums of a few data to fit 64.
     data = [[a for a in atoms if _is_data(a)] for atoms, _ in algebra.terms_of(size)]
-    is_wide = dtype.kind == "i" and dtype.itemsize >= 4 and not isinstance(size, int)
+    is_wide = dtype in SIGNED and dtype.itemsize >= 4 and not isinstance(size, int)
     return is_wide and max(map(len, data)) <= (dtype.itemsize == 8)
 
 

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from scanengine.graph.dtypes import INDEX, compute_dtype
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size, maximum, product
-from scanengine.ops.elementwise import cast, elementwise, where, working_dtype
-from scanengine.ops.leaves import INDEX, from_size, iota, undefined
+from scanengine.ops.elementwise import cast, elementwise, where
+from scanengine.ops.leaves import from_size, iota, undefined
 from scanengine.ops.movement import assume, reshape, uniform_value, zeros_like
 
 
@@ -121,8 +122,8 @@ def _last_alike(base: Value, axis: int, indices: Sequence[Value]) -> Value:
 
 
 def _added_in_parts(base: Value, axis: int, indices: Sequence[Value], part: Value) -> Value:
-    """Add in the working dtype, converting only the elements that change."""
-    working, shape, last = working_dtype(base.dtype), indices[0].shape, [_last_alike(base, axis, indices)]
+    """Add in the compute dtype, converting only the elements that change."""
+    working, shape, last = compute_dtype(base.dtype), indices[0].shape, [_last_alike(base, axis, indices)]
     flat = (*part.shape[:axis], product(shape), *part.shape[axis + len(shape) :])
     before = reshape(cast(gather(base, axis, indices), working), flat)
     after = gather(scatter(before, axis, last, cast(part, working), adds=True), axis, last)
@@ -130,7 +131,7 @@ def _added_in_parts(base: Value, axis: int, indices: Sequence[Value], part: Valu
 
 
 def scatter(base: Value, axis: int, indices: Sequence[Value], part: Value, *, adds: bool = False) -> Value:
-    working = working_dtype(base.dtype) if adds and indices[0].ndim else base.dtype
+    working = compute_dtype(base.dtype) if adds and indices[0].ndim else base.dtype
     if working != base.dtype and uniform_value(base) is None:
         return _added_in_parts(base, axis, indices, part)
     return cast(apply(Scatter(axis, adds), [cast(base, working), cast(part, working), *indices]), base.dtype)

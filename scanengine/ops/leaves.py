@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.graph.node import Array, DType, Node, Op, Scope, TensorType, Value, apply
+from scanengine.graph.dtypes import BOOL as BOOL
+from scanengine.graph.dtypes import INDEX as INDEX
+from scanengine.graph.dtypes import DType
+from scanengine.graph.node import Array, Node, Op, Scope, TensorType, Value, apply
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Shape, Size
-
-INDEX = np.dtype("int64")
-BOOL = np.dtype("bool")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.graph.node import Array, DType, Op, TensorType, Value, apply
+from scanengine.graph.dtypes import DType
+from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size, select, stretched
 from scanengine.ops.leaves import Constant, constant
 

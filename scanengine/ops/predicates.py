@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Value, scalars_in
 from scanengine.graph.sizes import Size, bounds, differ, less, maximum, select
 from scanengine.ops.control import Cond, cond
 from scanengine.ops.elementwise import Elementwise, cast
-from scanengine.ops.leaves import BOOL, FromSize, constant, from_size
+from scanengine.ops.leaves import FromSize, constant, from_size
 from scanengine.ops.movement import is_filled_with
 
 MAX_PATHS = 8

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from scanengine.graph.dtypes import compute_dtype
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape
-from scanengine.ops.elementwise import cast, working_dtype
+from scanengine.ops.elementwise import cast
 from scanengine.ops.movement import assume, swap_last
 
 
@@ -35,5 +36,5 @@ class MatMul(Op):
 
 
 def matmul(a: Value, b: Value, *, is_hoisted: bool = False) -> Value:
-    working = working_dtype(a.dtype)
+    working = compute_dtype(a.dtype)
     return cast(apply(MatMul(is_hoisted), [cast(a, working), cast(b, working)]), a.dtype)

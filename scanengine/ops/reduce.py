@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.graph.node import Array, DType, Op, TensorType, Value, apply
+from scanengine.graph.dtypes import DTYPES, FLOAT64, FLOATS, DType, compute_dtype
+from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape
-from scanengine.ops.elementwise import add, cast, elementwise, multiply, where, working_dtype
+from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import constant
 from scanengine.ops.movement import broadcast
 from scanengine.ops.slices import flip
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 """The scalar function of each kind of reduction."""
-_FLOAT64 = np.dtype("float64")
 _SAFE_POWER = 1000
 """Two to this power, and its inverse, are normal numbers in float64."""
 
@@ -28,12 +28,10 @@ def identity_of(kind: str, dtype: DType) -> Array:
     number: Any
     if kind in ("sum", "prod"):
         number = kind == "prod"
-    elif dtype.kind == "f":
+    elif dtype in FLOATS:
         number = np.inf if kind == "min" else -np.inf
-    elif dtype.kind == "b":
-        number = kind == "min"
     else:
-        number = np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min
+        number = DTYPES[dtype].most if kind == "min" else DTYPES[dtype].least
     return np.array(number, dtype)
 
 
@@ -51,7 +49,7 @@ class Reduce(Op):
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         [x] = inputs
         # Along a leading axis NumPy adds one by one, which is too rough for an oracle.
-        exact = np.float64 if self.kind == "sum" and x.dtype.kind == "f" else x.dtype
+        exact = np.float64 if self.kind == "sum" and x.dtype in FLOATS else x.dtype
         combine = getattr(np, COMBINERS[self.kind])
         result = combine.reduce(x, self.axes, exact, keepdims=True, initial=identity_of(self.kind, x.dtype))
         return np.asarray(result, x.dtype)
@@ -71,10 +69,10 @@ class Reduce(Op):
 
         It is the whole product divided by the element, with the powers of two kept apart.
         """
-        wide = cast(x, _FLOAT64)
+        wide = cast(x, FLOAT64)
         size = elementwise("absolute", wide)
         is_ordinary = elementwise("and", elementwise("less", 0, size), elementwise("less", size, math.inf))
-        ordinary = where(is_ordinary, wide, where(elementwise("less", wide, 0), constant(-1, _FLOAT64), 1))
+        ordinary = where(is_ordinary, wide, where(elementwise("less", wide, 0), constant(-1, FLOAT64), 1))
         exponents = elementwise("rint", _log2_of_size(ordinary))
         mantissas = _scaled(ordinary, elementwise("negative", exponents))
         mantissa, exponent = self._split_product(mantissas)
@@ -144,8 +142,8 @@ class RunningSum(Op):
 
 def reduce(kind: str, x: Value, axes: Iterable[int]) -> Value:
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
-    return cast(apply(Reduce(kind, axes), [cast(x, working_dtype(x.dtype))]), x.dtype) if axes else x
+    return cast(apply(Reduce(kind, axes), [cast(x, compute_dtype(x.dtype))]), x.dtype) if axes else x
 
 
 def running_sum(x: Value, axis: int) -> Value:
-    return cast(apply(RunningSum(axis), [cast(x, working_dtype(x.dtype))]), x.dtype)
+    return cast(apply(RunningSum(axis), [cast(x, compute_dtype(x.dtype))]), x.dtype)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from scanengine.graph.dtypes import SIGNED
 from scanengine.graph.node import Array, Value
 
 
@@ -76,7 +77,7 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _power(x: Array, y: Array) -> Any:
-    if x.dtype.kind != "i":
+    if x.dtype not in SIGNED:
         return np.power(x, y)
     # NumPy refuses negative integer powers. A kernel cannot, so they round toward zero.
     return np.where(y < 0, np.where(np.abs(x) == 1, np.power(x, y & 1), 0), np.power(x, np.maximum(y, 0)))

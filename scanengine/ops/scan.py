@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scanengine._locks import cached_property
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Node, Op, Scope, TensorType, Value, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder, Rule
 from scanengine.graph.sizes import Shape, Size
 from scanengine.graph.walk import block
-from scanengine.ops.leaves import INDEX, Parameter, parameter, step_parameter
+from scanengine.ops.leaves import Parameter, parameter, step_parameter
 from scanengine.ops.movement import assume
 
 

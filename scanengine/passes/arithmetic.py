@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from scanengine.graph.dtypes import STORAGE_ONLY
 from scanengine.graph.node import Value, apply
 from scanengine.ops.elementwise import Elementwise, elementwise, multiply, where
 from scanengine.ops.gather import Scatter
@@ -59,14 +60,14 @@ def _by_identity(value: Value, function: str, inputs: list[Value]) -> Value | No
             return x if divisor == 1 else elementwise("multiply", x, 1 / float(divisor))
         case "where", [condition, x, y] if (truth := uniform_value(condition)) is not None:
             return x if truth else y
-        case "power", [x, y] if (exponent := uniform_value(y)) is not None and x.dtype != "float16":
+        case "power", [x, y] if (exponent := uniform_value(y)) is not None and x.dtype not in STORAGE_ONLY:
             return _power(x, float(exponent))
     return None
 
 
 def _has_exact_inverse(number: float) -> bool:
     fraction, exponent = math.frexp(number)
-    return abs(fraction) == 0.5 and abs(exponent) < 14  # within the range of float16
+    return abs(fraction) == 0.5 and abs(exponent) < 14  # within the range of every float dtype
 
 
 def _power(x: Value, exponent: float) -> Value | None:

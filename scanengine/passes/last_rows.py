@@ -12,12 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from scanengine.graph.dtypes import INDEX, SIGNED
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Size, floor_divide, less, maximum, minimum
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.elementwise import Elementwise, add, elementwise, multiply
 from scanengine.ops.gather import Gather, gather
-from scanengine.ops.leaves import INDEX, Constant, from_size, iota, parameter
+from scanengine.ops.leaves import Constant, from_size, iota, parameter
 from scanengine.ops.movement import Broadcast, Reshape, assume, broadcast, move_axes, reshape, zeros_like
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import Slice, Span, along, set_slice, take_slice, window_of
@@ -107,7 +108,7 @@ def _selections(node: Node) -> Iterator[tuple[int, Span]]:
 
 
 def _is_widening(x: Value) -> bool:
-    return x.op == Elementwise("cast", INDEX) and x.inputs[0].dtype.kind == "i"
+    return x.op == Elementwise("cast", INDEX) and x.inputs[0].dtype in SIGNED
 
 
 def _traced(node: Node, axis: int, span: Span, in_time: set[tuple[Value, int]]) -> _Read:

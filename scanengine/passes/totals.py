@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from scanengine.graph.dtypes import BOOL, FLOAT32, FLOAT64
 from scanengine.graph.node import Node, TensorType, Value, apply
 from scanengine.graph.sizes import at_most, less, product
 from scanengine.graph.walk import ancestors, users_in
 from scanengine.ops.control import Cond, cond
-from scanengine.ops.elementwise import FLOAT32, Elementwise, cast
+from scanengine.ops.elementwise import Elementwise, cast
 from scanengine.ops.gather import Scatter
-from scanengine.ops.leaves import BOOL, from_size
+from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import Reshape, is_filled_with
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import SetSlice
 from scanengine.passes.rewrite import Rewriter, Roots, Target, rewrite
 
-_WIDE = np.dtype("float64")
 _FEW_TERMS = 1 << 13
 """So many equal terms drift by about 1e-4."""
 _LARGE_TABLE = 1 << 16
@@ -54,7 +52,7 @@ def _widened_scatter(node: Node) -> Value | None:
     is_long = less(_FEW_TERMS, product(indices[0].shape)) * less(count, product(part.shape))
     if is_long == 0 or at_most(_LARGE_TABLE, count):
         return None
-    wide = cast(apply(node.op, [cast(base, _WIDE), cast(part, _WIDE), *indices]), FLOAT32)
+    wide = cast(apply(node.op, [cast(base, FLOAT64), cast(part, FLOAT64), *indices]), FLOAT32)
     return cond(cast(from_size(is_long), BOOL), wide, result)
 
 
@@ -105,7 +103,7 @@ class _Widening(Rewriter):
 
     def type_of(self, old: Value) -> TensorType:
         found = super().type_of(old)
-        return found._replace(dtype=_WIDE) if old in self._wide else found
+        return found._replace(dtype=FLOAT64) if old in self._wide else found
 
     def visit(self, node: Node) -> Sequence[Value | None]:
         if isinstance(node.op, Scan):
@@ -115,6 +113,6 @@ class _Widening(Rewriter):
             return [new if old in self._wide else cast(new, old.dtype) for old, new in pairs]
         if node.outputs[0] not in self._wide:
             return super().visit(node)
-        op = replace(node.op, dtype=_WIDE) if isinstance(node.op, Elementwise) else node.op
-        inputs = [cast(x, _WIDE) if x.is_float else x for x in self.values(node.inputs)]
+        op = replace(node.op, dtype=FLOAT64) if isinstance(node.op, Elementwise) else node.op
+        inputs = [cast(x, FLOAT64) if x.is_float else x for x in self.values(node.inputs)]
         return [apply(op, inputs, self.sizes(node.sizes))]

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from scanengine.graph.node import DType, Node, Op, TensorType, Value, varies
+from scanengine.graph.dtypes import BOOL, INDEX, STORAGE_ONLY, DType
+from scanengine.graph.node import Node, Op, TensorType, Value, varies
 from scanengine.graph.sizes import Shape, Size, product
 from scanengine.ops import annotations as notes
 from scanengine.ops.control import Cond, Guard
-from scanengine.ops.elementwise import Elementwise, working_dtype
+from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
-from scanengine.ops.leaves import BOOL, INDEX, Constant, FromSize, Input, Iota, Parameter, Undefined
+from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter, Undefined
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.product import MatMul
@@ -63,7 +64,7 @@ def _axes(axes: Sequence[int], x: Value) -> Problems:
 
 
 def _computable(x: Value) -> Problems:
-    if x.dtype != working_dtype(x.dtype):
+    if x.dtype in STORAGE_ONLY:
         yield f"it would accumulate in {x.dtype}, which is only for storage"
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 
+from scanengine.graph.dtypes import FLOATS, STORAGE_ONLY
 from scanengine.graph.node import Node, Value, apply
 from scanengine.graph.sizes import at_most, product
 from scanengine.ops.elementwise import Elementwise, elementwise
@@ -46,7 +47,7 @@ def unstack(roots: Roots, target: Target) -> Roots:
             return None
         [x], [result] = node.inputs, node.outputs
         axes = [axis for axis, size in enumerate(x.shape) if size != result.shape[axis]]
-        count = x.shape[axes[0]] if len(axes) == 1 and x.dtype in ("f4", "f8") else None
+        count = x.shape[axes[0]] if len(axes) == 1 and x.dtype in FLOATS - STORAGE_ONLY else None
         if not (isinstance(count, int) and 1 < count <= _MOST_PARTS):
             return None
         [axis] = axes

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from scanengine.graph.dtypes import BOOL, INDEX
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import at_most, product
 from scanengine.graph.walk import ancestors
 from scanengine.ops.control import cond
 from scanengine.ops.elementwise import cast, elementwise
-from scanengine.ops.leaves import BOOL, INDEX, constant
+from scanengine.ops.leaves import constant
 from scanengine.ops.movement import reshape
 from scanengine.ops.predicates import Branch
 from scanengine.ops.reduce import reduce

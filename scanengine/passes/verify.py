@@ -78,7 +78,7 @@ def _structure(node: Node, is_written: bool) -> Iterator[str]:
     if node.scopes != node.op.scopes(inherited):
         yield "its scopes are not those of its operands"
     for scalar in scalars_in(node.sizes):
-        if scalar.ndim or scalar.dtype.kind not in "biu":
+        if scalar.ndim or scalar.is_float:
             yield f"a size is read from {scalar!r}, which is no integer scalar"
     for value in node.outputs:
         if any(isinstance(size, int) and size < 0 for size in value.shape):

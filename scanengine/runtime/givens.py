@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from scanengine.graph.dtypes import INTEGERS
 from scanengine.graph.node import Scalar, Value
 from scanengine.graph.printing import titled
 from scanengine.graph.rebuild import Rebuilder
@@ -97,7 +98,7 @@ def _is_spelt_out(scalar: Value) -> bool:
 def _used_as_sizes(roots: Sequence[Value]) -> set[Value]:
     """The integer scalars that went into sizes or indices, and those that they were spelt from."""
     nodes = ancestors(roots, bodies=True)
-    scalars = {x for node in nodes for x in node.outputs if not x.ndim and x.dtype.kind in "iu"}
+    scalars = {x for node in nodes for x in node.outputs if not x.ndim and x.dtype in INTEGERS}
     users = (node for node in nodes if type(node.op) in (Annotation, Gather))
     sources = {x: scalars.intersection(x.inputs) for x in scalars if _is_spelt_out(x)}
     return reachable(scalars.intersection(x for node in users for x in node.inputs[1:]), sources)

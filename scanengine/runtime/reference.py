@@ -13,6 +13,7 @@ import numpy as np
 
 from scanengine._config import Config
 from scanengine._dump import dumping
+from scanengine.graph.dtypes import FLOATS
 from scanengine.graph.node import Array, Node, Scalar, Scope, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Size, Substitution
@@ -149,7 +150,7 @@ class _Call:
         if self.seconds is not None:
             self.seconds[node.origin] += time.perf_counter() - began
         if node.inputs and result.base is None:
-            self.launches += result.dtype.kind == "f"
+            self.launches += result.dtype in FLOATS
             self._hold(result.nbytes)
         return [result]
 

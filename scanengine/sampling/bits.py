@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scanengine.graph.node import DType, Value
+from scanengine.graph.dtypes import DTYPES, INDEX, DType
+from scanengine.graph.node import Value
 from scanengine.graph.sizes import Shape, product
 from scanengine.ops.elementwise import add, cast, elementwise, multiply
-from scanengine.ops.leaves import INDEX, constant, iota
+from scanengine.ops.leaves import constant, iota
 from scanengine.ops.movement import reshape
 
 WORD = np.dtype("uint64")
@@ -51,5 +52,5 @@ class Key:
 
     def fractions(self, shape: Shape, dtype: DType) -> Value:
         """Uniform in ``[0, 1)``, on the finest grid that `dtype` holds exactly."""
-        bits = np.finfo(dtype).nmant + 1
+        bits = DTYPES[dtype].digits
         return multiply(cast(self.integers(shape, bits), dtype), constant(2.0**-bits, dtype))

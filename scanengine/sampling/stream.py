@@ -11,7 +11,7 @@ import numpy as np
 
 from scanengine import tensor as T
 from scanengine.autodiff.gradients import disconnected_grad
-from scanengine.graph.node import DType
+from scanengine.graph.dtypes import DTYPES, FLOAT64, FLOATS, INTEGERS, DType
 from scanengine.graph.sizes import Shape
 from scanengine.graph.tracing import traced_loops
 from scanengine.ops.annotations import mention
@@ -35,7 +35,6 @@ from scanengine.tensor._convert import (
 )
 from scanengine.tensor._shared import shared
 
-_DOUBLE = np.dtype("float64")
 _FEW_TRIALS = 8
 """Up to this many trials, each is drawn by itself and no loop is needed."""
 _NORMAL_GRID = 2.0**-30
@@ -90,10 +89,10 @@ class RandomStream:
         draw = _Draw("uniform", size, low := operand(low), high := operand(high))
         result = _float_dtype(dtype, low, high)
         for name, end in ends.items():
-            _check_range(name, end, -(largest := float(np.finfo(result).max)), largest)
+            _check_range(name, end, -(largest := DTYPES[result].most), largest)
         fractions = TensorVariable(self._key().fractions(draw.shape, result))
         if (literal_in(low), literal_in(high)) != (0, 1):
-            fractions = between(fractions, low.astype(_DOUBLE), high.astype(_DOUBLE))
+            fractions = between(fractions, low.astype(FLOAT64), high.astype(FLOAT64))
         return draw.finish(fractions, result)
 
     def normal(
@@ -103,7 +102,7 @@ class RandomStream:
         _check_range("scale", scale, 0, math.inf)
         draw = _Draw("normal", size, loc := operand(loc), scale := operand(scale))
         key = self._key()
-        u, v = (TensorVariable(key.child(each).fractions(draw.shape, _DOUBLE)) for each in range(2))
+        u, v = (TensorVariable(key.child(each).fractions(draw.shape, FLOAT64)) for each in range(2))
         standard = T.sqrt(-2 * T.log(1 - u)) * T.cos(2 * math.pi * v)
         standard = T.rint(standard / _NORMAL_GRID) * _NORMAL_GRID
         return draw.finish(loc + scale * standard, _float_dtype(dtype, loc, scale))
@@ -115,7 +114,7 @@ class RandomStream:
         _check_range("p", p, 0, 1)
         is_symbolic = holds_variables(p)
         draw = _Draw("binomial", size, n := _trials(n), p := operand(p))
-        p, few = disconnected_grad(p.astype(_DOUBLE)), draw.few_trials(n)
+        p, few = disconnected_grad(p.astype(FLOAT64)), draw.few_trials(n)
         if is_symbolic:
             draw.forbid(T.isnan(p), "p is NaN")
         if few is None:
@@ -157,7 +156,7 @@ class RandomStream:
 
     def _choose(self, weights: TensorVariable, shape: Shape) -> TensorVariable:
         below = T.cumsum(weights, -1)
-        fractions = TensorVariable(reshape(self._key().fractions(shape, _DOUBLE), (*shape, 1)))
+        fractions = TensorVariable(reshape(self._key().fractions(shape, FLOAT64), (*shape, 1)))
         return (below < (1 - fractions) * below.max(-1, keepdims=True)).sum(-1)
 
     def _key(self) -> Key:
@@ -199,10 +198,10 @@ class _Draw:
         return known if known is not None and 0 <= known <= _FEW_TRIALS else None
 
     def spread(self, parameter: TensorVariable) -> TensorVariable:
-        return TensorVariable(stretch(parameter.astype(_DOUBLE)._value, self.shape))
+        return TensorVariable(stretch(parameter.astype(FLOAT64)._value, self.shape))
 
     def finish_counts(self, drawn: TensorVariable, dtype: Any) -> TensorVariable:
-        if (result := to_dtype(dtype)).kind in "iu" and result.itemsize < 8:
+        if (result := to_dtype(dtype)) in INTEGERS and result.itemsize < 8:
             self.forbid(drawn > np.int64(np.iinfo(result).max), f"a result does not fit {result}")
         return self.finish(drawn, dtype)
 
@@ -216,7 +215,7 @@ def _float_dtype(asked: Any, *parameters: TensorVariable) -> DType:
     """By default that of the parameters which are typed floats, or else ``floatX``."""
     typed = [x for x in parameters if x._value.is_float and not x._weak]
     dtype = common_dtype(typed) if asked is None and typed else to_dtype(asked)
-    if dtype.kind != "f":
+    if dtype not in FLOATS:
         raise TypeError(f"this distribution gives floats, not {dtype}")
     return dtype
 
@@ -238,7 +237,7 @@ def _categories(name: str, given: TensorLike) -> TensorVariable:
     x = operand(given)
     if not x.ndim:
         Checks(name, x._value).refuse(Code.RANK)
-    return disconnected_grad(x.astype(_DOUBLE))
+    return disconnected_grad(x.astype(FLOAT64))
 
 
 RandomStream.__module__ = "scanengine"  # the path that pickles keep

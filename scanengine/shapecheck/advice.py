@@ -161,7 +161,7 @@ def _one_name(case: Case) -> Iterator[str]:
 
 
 def _widen_the_array(case: Case) -> Iterator[str]:
-    wider = "float32" if case.operation == "float16" else "int64"
+    wider = "float32" if "float" in case.operation else "int64"
     yield (
         "a size or a Python integer takes the dtype of the array that it meets; "
         f"widen the array first, with `.astype('{wider}')`"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scanengine.graph.dtypes import FLOATS, SIGNED, Category, category_of
 from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import Origin, inherit
 from scanengine.graph.sizes import Atom, Shape, as_atom
@@ -15,7 +16,7 @@ from scanengine.shapecheck.data import DataError, read_array
 from scanengine.shapecheck.faults import Code, Failure, Obligation
 from scanengine.shapecheck.report import error_for
 
-_TAKERS = {int: "if", float: "f"}
+_TAKERS = {int: SIGNED | FLOATS, float: FLOATS}
 
 
 class Declaration(NamedTuple):
@@ -32,7 +33,7 @@ def to_array(given: Any, declaration: Declaration, *, allow_downcast: bool) -> A
         type(given) in (int, float)
         and dtype.itemsize >= 4
         and abs(given) < 2**31
-        and dtype.kind in _TAKERS[type(given)]
+        and dtype in _TAKERS[type(given)]
     ):
         return np.array(given, dtype)  # the usual learning rate or count, which needs none of the care below
     is_python = type(given) in (bool, int, float, list, tuple, range)
@@ -43,7 +44,7 @@ def to_array(given: Any, declaration: Declaration, *, allow_downcast: bool) -> A
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise TypeError(f"{declaration.title} is not an array: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if not category_of(array.dtype):
         kind = f"an array of {array.dtype}" if isinstance(given, np.ndarray) else repr(given)[:60]
         raise TypeError(f"{declaration.title} must hold {dtype} numbers, but is {kind}")
     with np.errstate(all="ignore"):
@@ -51,10 +52,10 @@ def to_array(given: Any, declaration: Declaration, *, allow_downcast: bool) -> A
     if (
         allow_downcast
         or np.can_cast(array.dtype, dtype)
-        or (is_python and (dtype.kind == "f" or not array.size))
+        or (is_python and (dtype in FLOATS or not array.size))
     ):
         return result
-    if is_python and array.dtype.kind != "f":
+    if is_python and category_of(array.dtype) is not Category.FLOAT:
         if np.array_equal(result, array):
             return result
         raise TypeError(f"{declaration.title} has integers that do not fit {dtype}")

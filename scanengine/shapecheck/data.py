@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from scanengine.graph.dtypes import Category, category_of
 from scanengine.graph.node import Array
 from scanengine.graph.printing import listed
 
@@ -28,7 +29,7 @@ def read_array(given: Any, title: str, dtype: Any = None) -> Array:
         raise
     if array is not given:
         refuse_masked(array, title)  # the variables of a netCDF file, for one, convert to masked arrays
-    if array.dtype.kind not in "biuf":
+    if not category_of(array.dtype):
         _refuse_columns(given, title)
     return np.asarray(array)
 
@@ -45,7 +46,7 @@ def _has_masked(given: Any) -> bool:
     if isinstance(given, list | tuple | deque):
         return not _NUMBERS.issuperset(map(type, given)) and any(map(_has_masked, given))
     is_subclass = type(given) is not np.ndarray and isinstance(given, np.ndarray)
-    return is_subclass and given.dtype.kind in "biuf" and bool(np.any(getattr(given, "mask", False)))
+    return bool(is_subclass and category_of(given.dtype) and np.any(getattr(given, "mask", False)))
 
 
 def _refuse_columns(table: Any, title: str) -> None:
@@ -55,8 +56,10 @@ def _refuse_columns(table: Any, title: str) -> None:
     if not (hasattr(table, "columns") and hasattr(table, "dtypes")):
         return
     columns = list(zip(table.columns, table.dtypes, strict=True))
-    odd = [(name, dtype) for name, dtype in columns if not _is_of_kind(dtype, "biuf")]
-    odd = odd or [(name, dtype) for name, dtype in columns if _is_of_kind(dtype, "b")]  # beside numbers
+    odd = [(name, dtype) for name, dtype in columns if not _category(dtype)]
+    odd = odd or [
+        (name, dtype) for name, dtype in columns if _category(dtype) is Category.BOOL
+    ]  # beside numbers
     if odd:
         named = [f"column {name!r} is {dtype}" for name, dtype in odd[:_MAX_COLUMNS]]
         more = [f"{len(odd) - _MAX_COLUMNS} more are no plain numbers"] * (len(odd) > _MAX_COLUMNS)
@@ -67,5 +70,5 @@ def _refuse_columns(table: Any, title: str) -> None:
         )
 
 
-def _is_of_kind(dtype: Any, kinds: str) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in kinds
+def _category(dtype: Any) -> Category | None:
+    return category_of(dtype) if isinstance(dtype, np.dtype) else None

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from scanengine.graph.dtypes import STORAGE_ONLY
 from scanengine.graph.node import Node, Value, apply
 from scanengine.graph.origin import Origin, inherit
 from scanengine.graph.sizes import Shape, less
@@ -133,7 +134,9 @@ def _merged(made: Made) -> Made:
 def _can_spoil(node: Node) -> bool:
     match node.op:
         case Elementwise("cast", dtype):
-            return not np.can_cast(node.inputs[0].dtype, dtype) and (node.inputs[0].is_float or dtype == "f2")
+            return not np.can_cast(node.inputs[0].dtype, dtype) and (
+                node.inputs[0].is_float or dtype in STORAGE_ONLY
+            )
         case Elementwise(function):
             return function not in _BOUNDED
         case Reduce(kind):

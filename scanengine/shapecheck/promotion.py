@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from scanengine.graph.node import DType, Node, Value
+from scanengine.graph.dtypes import DType, category_of
+from scanengine.graph.node import Node, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.printing import listed
 from scanengine.ops.elementwise import Elementwise
@@ -20,7 +21,7 @@ def promotion_note(wide: Value, wanted: DType) -> str:
     nodes = lineage([wide], lambda x: not np.can_cast(x.dtype, wanted) and x.is_float == wide.is_float)
     casts = [node for node in nodes if isinstance(node.op, Elementwise) and node.op.function == "cast"]
     widening = [node for node in casts if np.can_cast(node.inputs[0].dtype, wanted)]
-    own_kind = [node for node in widening if node.inputs[0].dtype.kind == wanted.kind]
+    own_kind = [node for node in widening if category_of(node.inputs[0].dtype) is category_of(wanted)]
     if not (candidates := own_kind or widening or casts):
         return ""
     # Once one value is wide, all that it meets is cast too, so the first cast is the one to mend.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from scanengine._locks import cached_property
+from scanengine.graph.dtypes import INTEGERS
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Atom, Shape, Size, Substitution
 from scanengine.ops.annotations import Require
@@ -37,9 +38,7 @@ def clock_of(loop: Scan) -> Clock:
         *((carry.current.name or f"state {at}", carry.current) for at, carry in enumerate(loop.carries)),
     ]
     integers = tuple(
-        (name, x.as_size())
-        for name, x in arguments
-        if not x.ndim and x.dtype.kind in "iu" and x.dtype != "u8"
+        (name, x.as_size()) for name, x in arguments if not x.ndim and x.dtype in INTEGERS and x.dtype != "u8"
     )
     position = loop.step.as_size()
     step = loop.length - 1 - position if loop.reverse else position

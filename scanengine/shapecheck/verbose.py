@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanengine.graph.node import Array, DType, Node, Value
+from scanengine.graph.dtypes import DType
+from scanengine.graph.node import Array, Node, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.printing import counted, spell_bytes, spell_tuple, table
 from scanengine.graph.sizes import Substitution

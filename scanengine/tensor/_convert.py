@@ -11,7 +11,8 @@ import numpy as np
 
 from scanengine import tensor
 from scanengine._config import config
-from scanengine.graph.node import Array, DType, Value
+from scanengine.graph.dtypes import BOOL, DTYPES, FLOATS, INDEX, INTEGERS, Category, DType, category_of
+from scanengine.graph.node import Array, Value
 from scanengine.graph.sizes import Shape, Size, less
 from scanengine.ops import leaves
 from scanengine.ops.annotations import unannotated
@@ -68,9 +69,10 @@ def to_dtype(dtype: Any) -> DType:
     if isinstance(dtype, int | TensorVariable):
         raise TypeError(f"{dtype!r} is not a dtype; a shape is one argument, as in T.zeros((2, 3))")
     result: DType = np.dtype(config.floatX if is_default else dtype)
-    if result.kind not in "biuf" or result.itemsize > 8:
+    if not category_of(result) or np.dtype(result.name) not in DTYPES:
+        *floats, last = (each.name for each in DTYPES if each in FLOATS)
         raise TypeError(
-            f"the dtype {result} is not supported; use bool, an integer, float16, float32 or float64"
+            f"the dtype {result} is not supported; use bool, an integer, {', '.join(floats)} or {last}"
         )
     return np.dtype(result.name)
 
@@ -90,7 +92,9 @@ def read_numbers(given: Any, title: str) -> tuple[Array, bool]:
     array = read_array(given, title)
     if array.dtype.kind in "OSU" and not isinstance(given, np.ndarray):
         raise TypeError(f"expected a variable, an array or numbers, not {reprlib.repr(given)}")
-    takes_default = array.dtype.kind == "f" and (type(given) is float or isinstance(given, list | tuple))
+    takes_default = category_of(array.dtype) is Category.FLOAT and (
+        type(given) is float or isinstance(given, list | tuple)
+    )
     dtype = to_dtype(None if takes_default else array.dtype)
     if takes_default and _holds_float64(given) and is_rounded(array, dtype):
         warn(f"a list takes the default dtype, so its float64 values are rounded to {dtype}; pass an array")
@@ -196,7 +200,7 @@ def filler(x: TensorLike, dtype: DType) -> Value:
 def promotion_type(x: TensorVariable) -> Any:
     """What stands for `x` in a ufunc's ``resolve_dtypes``."""
     dtype = x._value.dtype
-    return (float if dtype.kind == "f" else int) if x._weak and dtype.kind != "b" else dtype
+    return (float if dtype in FLOATS else int) if x._weak and dtype != BOOL else dtype
 
 
 def common_dtype(variables: Iterable[TensorVariable]) -> DType:
@@ -212,9 +216,9 @@ def to_size(checks: Checks, x: Any, what: str = "a size") -> Size:
             return operator.index(x)
         except TypeError:
             raise TypeError(f"{what} must be an integer, not {x!r}") from None
-    if x.ndim or x._value.dtype.kind not in "iu":
+    if x.ndim or x._value.dtype not in INTEGERS:
         raise TypeError(f"{what} must be an integer scalar, not {x!r}")
-    return checks.size_from(cast(x._value, leaves.INDEX))
+    return checks.size_from(cast(x._value, INDEX))
 
 
 def is_sequence(x: Any) -> bool:

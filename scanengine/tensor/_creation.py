@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from scanengine.graph import sizes as algebra
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.sizes import Size
 from scanengine.ops import leaves
 from scanengine.ops.annotations import unannotated
@@ -116,7 +117,7 @@ def arange(
         first, last, stride = (_elementwise.cast(x, "float64") for x in bounds)
         length = algebra.maximum(to_size(checks, _float_count(checks, first, last, stride)), 0)
     else:
-        default = leaves.INDEX
+        default = INDEX
         sizes = [to_size(checks, x, "a bound of arange") for x in bounds]
         checks.forbid(1 - algebra.differ(sizes[2], 0), Code.BAD_SIZE, (sizes[2],))
         length = steps_between(*sizes)

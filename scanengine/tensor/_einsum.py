@@ -10,11 +10,12 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from scanengine.graph import sizes as algebra
+from scanengine.graph.dtypes import BOOL, INDEX, compute_dtype
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import Shape, Size, differ, product
-from scanengine.ops.elementwise import cast, multiply, working_dtype
+from scanengine.ops.elementwise import cast, multiply
 from scanengine.ops.gather import gather
-from scanengine.ops.leaves import BOOL, INDEX, iota
+from scanengine.ops.leaves import iota
 from scanengine.ops.movement import move_axes, reshape, stretch, transpose
 from scanengine.ops.product import matmul
 from scanengine.ops.reduce import reduce
@@ -156,7 +157,7 @@ def einsum(*arguments: Any, optimize: Any = None) -> TensorVariable:
         )
     checks = Checks(f"einsum {subscripts!r}", *(x._value for x in operands))
     dtype = common_dtype(operands)
-    working = INDEX if dtype == BOOL else working_dtype(dtype)
+    working = INDEX if dtype == BOOL else compute_dtype(dtype)
     factors = [
         _Factor(cast(converted(x, dtype), working), _input_labels(checks, term, x._value))
         for x, term in zip(operands, terms, strict=True)

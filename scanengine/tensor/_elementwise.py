@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.graph.node import DType
+from scanengine.graph.dtypes import BOOL, FLOATS, INDEX, INTEGERS, SIGNED, STORAGE_ONLY, DType, integer_range
 from scanengine.ops import elementwise as primitives
 from scanengine.ops.elementwise import elementwise
-from scanengine.ops.leaves import BOOL, INDEX
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import (
     TensorLike,
@@ -26,7 +25,7 @@ from scanengine.tensor._convert import (
     promotion_type,
     to_dtype,
 )
-from scanengine.tensor._narrowing import FLOAT16_LIMIT, fitting, integer_range, warn
+from scanengine.tensor._narrowing import fitting, warn
 from scanengine.tensor._variable import TensorVariable
 
 Unary = Callable[[TensorLike], TensorVariable]
@@ -41,14 +40,14 @@ def _apply(name: str, function: str, operands: list[TensorVariable], dtypes: lis
     return finish(checks, result, weak=is_weak)
 
 
-def _finite_in_float16(x: TensorVariable) -> TensorVariable:
+def _kept_finite(x: TensorVariable, dtype: DType) -> TensorVariable:
     """``h / n`` is 0 if the integer `n` becomes an infinity. NumPy warns of that, which a kernel cannot."""
     if not x._weak or x._value.is_float:
         return x
     if (number := number_in(x)) is None:
-        return TensorVariable(fitting(x._value, primitives.FLOAT16), weak=True)
-    if abs(number) > FLOAT16_LIMIT:
-        warn(f"overflow: {number} is an infinity in float16; cast the other operand to float32")
+        return TensorVariable(fitting(x._value, dtype), weak=True)
+    if abs(number) > integer_range(dtype)[1]:
+        warn(f"overflow: {number} is an infinity in {dtype}; cast the other operand to float32")
     return x
 
 
@@ -66,8 +65,8 @@ def _like_ufunc(ufunc: np.ufunc, function: str | None = None) -> Callable[..., T
             raise TypeError(
                 f"{function} is not defined for {' and '.join(x.dtype for x in operands)}"
             ) from None
-        if dtypes[0] == primitives.FLOAT16 and function not in ("minimum", "maximum"):
-            operands = [_finite_in_float16(x) for x in operands]
+        if dtypes[0] in STORAGE_ONLY and function not in ("minimum", "maximum"):
+            operands = [_kept_finite(x, dtypes[0]) for x in operands]
         return _apply(function, function, operands, dtypes)
 
     call.__name__ = call.__qualname__ = function
@@ -130,7 +129,7 @@ softplus: Unary = _like_ufunc(np.exp, "softplus")
 def _compared_as(a: TensorVariable, b: TensorVariable) -> DType:
     """A dtype in which `a` and `b` compare exactly, unless one is uint64 and the other negative."""
     dtypes = [a._value.dtype, b._value.dtype]
-    if any(dtype.kind == "f" for dtype in dtypes):
+    if FLOATS.intersection(dtypes):
         return common_dtype([a, b])
     if np.dtype("uint64") in dtypes:
         return np.dtype("uint64")
@@ -145,12 +144,12 @@ def _comparison(name: str, function: str, *, swapped: bool = False) -> Binary:
         a, b = written[::-1] if swapped else written
         dtype = _compared_as(a, b)
         checks = Checks(name, *(each._value for each in written))
-        if dtype != "uint64" or "i" not in (a._value.dtype.kind, b._value.dtype.kind):
+        if dtype != "uint64" or SIGNED.isdisjoint([a._value.dtype, b._value.dtype]):
             return finish(
                 checks, elementwise(function, *checks.broadcast([converted(a, dtype), converted(b, dtype)]))
             )
         # A negative number is below every unsigned one, and must not wrap round.
-        signed = int(b._value.dtype.kind == "i")
+        signed = int(b._value.dtype in SIGNED)
         values = checks.broadcast([a._value, b._value])
         as_unsigned = elementwise(function, *(primitives.cast(v, dtype) for v in values))
         if_negative = function == "not_equal" or (function != "equal" and signed == 0)
@@ -243,7 +242,7 @@ def clip(
 def _within_reach(bound: TensorVariable, x: TensorVariable, *, is_lower: bool) -> TensorVariable:
     """A weak integer `bound` that no element of `x` can pass need not fit their dtype."""
     dtype = x._value.dtype
-    if not bound._weak or bound._value.dtype.kind != "i" or dtype.kind not in "iu" or dtype == INDEX:
+    if not bound._weak or bound._value.dtype not in SIGNED or dtype not in INTEGERS or dtype == INDEX:
         return bound
     low, high = integer_range(dtype)
     limit = low if is_lower else min(high, integer_range(INDEX)[1])

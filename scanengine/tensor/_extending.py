@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from scanengine.graph import sizes as algebra
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import Shape, Size, differ, less
 from scanengine.ops.elementwise import cast, elementwise
 from scanengine.ops.gather import gather
-from scanengine.ops.leaves import INDEX, constant, from_size, iota
+from scanengine.ops.leaves import constant, from_size, iota
 from scanengine.ops.movement import broadcast, reshape, with_rank
 from scanengine.ops.reduce import reduce
 from scanengine.ops.slices import Span, concatenate, set_slice

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from scanengine.graph.node import DType, Value
+from scanengine.graph.dtypes import FLOAT64, FLOATS, INDEX, DType, compute_dtype
+from scanengine.graph.node import Value
 from scanengine.ops import linalg
-from scanengine.ops.elementwise import cast, common_shape, elementwise, where, working_dtype
-from scanengine.ops.leaves import INDEX, iota
+from scanengine.ops.elementwise import cast, common_shape, elementwise, where
+from scanengine.ops.leaves import iota
 from scanengine.ops.movement import assume, broadcast, reshape, stretch, swap_last
 from scanengine.ops.reduce import reduce
 from scanengine.ops.slices import Span, along, take_slice
@@ -28,8 +27,8 @@ def _begin(name: str, *given: TensorLike) -> tuple[Checks, DType, list[Value]]:
     operands = [operand(x) for x in given]
     checks = Checks(name, *(x._value for x in operands))
     dtype = common_dtype(operands)
-    dtype = dtype if dtype.kind == "f" else np.dtype("float64")
-    a, *others = (converted(x, working_dtype(dtype)) for x in operands)
+    dtype = dtype if dtype in FLOATS else FLOAT64
+    a, *others = (converted(x, compute_dtype(dtype)) for x in operands)
     if a.ndim < 2:
         checks.refuse(Code.RANK)
     square = Checks(f"{name}, which needs a square matrix", operands[0]._value)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scanengine.graph import sizes as algebra
+from scanengine.graph.dtypes import INDEX, INTEGERS, category_of
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import Size, at_most, less, maximum, minimum, select
 from scanengine.ops.annotations import unannotated
 from scanengine.ops.elementwise import cast, common_shape, elementwise
 from scanengine.ops.gather import is_last_position
-from scanengine.ops.leaves import INDEX, constant
+from scanengine.ops.leaves import constant
 from scanengine.ops.movement import broadcast, reshape
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Span, whole
@@ -83,10 +84,10 @@ def _indices(entry: Any) -> list[_Index]:
     """An entry that is no slice, as an index for each axis that it addresses."""
     if not isinstance(entry, TensorVariable) and not (isinstance(entry, list | tuple) and len(entry)):
         entry = read_array(entry, "an index", INDEX if isinstance(entry, list | tuple) else None)
-    variable = as_tensor(entry) if not isinstance(entry, np.ndarray) or entry.dtype.kind in "biuf" else None
+    variable = as_tensor(entry) if not isinstance(entry, np.ndarray) or category_of(entry.dtype) else None
     if variable is not None and variable.ndim and variable.dtype == "bool":
         return _from_mask(variable, entry)
-    if variable is None or variable._value.dtype.kind not in "iu":
+    if variable is None or variable._value.dtype not in INTEGERS:
         raise TypeError(
             f"an index is an integer, a slice, None, ... or an array of integers or booleans, not {entry!r}"
         )

@@ -15,42 +15,34 @@ from types import FrameType
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.node import Array, DType, Value
+from scanengine.graph.dtypes import DTYPES, INTEGERS, SIGNED, DType, integer_range
+from scanengine.graph.node import Array, Value
 from scanengine.graph.sizes import Bounds, less
 from scanengine.ops.annotations import unannotated
-from scanengine.ops.elementwise import FLOAT16, Elementwise, cast
+from scanengine.ops.elementwise import Elementwise, cast
 from scanengine.ops.leaves import Constant
 from scanengine.ops.movement import uniform_value
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.lineage import lineage
 from scanengine.shapecheck.obligations import Checks
 
-FLOAT16_LIMIT = 65519
-"""The largest integer that does not round to infinity."""
 _MAX_CHOICES = 4
 
 _defaulted: weakref.WeakSet[Value] = weakref.WeakSet()
 
 
-def integer_range(dtype: DType) -> tuple[int, int]:
-    """The integers that an integer dtype, or float16, takes without overflow."""
-    if dtype == FLOAT16:
-        return -FLOAT16_LIMIT, FLOAT16_LIMIT
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-
-
 def checked_cast(x: Value, dtype: DType) -> Value:
     """The scalar `x` as `dtype`. From one integer dtype to another, it is demanded not to wrap round."""
-    return cast(fitting(x, dtype) if dtype.kind in "iu" else x, dtype)
+    return cast(fitting(x, dtype) if dtype in INTEGERS else x, dtype)
 
 
 def fitting(x: Value, dtype: DType) -> Value:
     """The scalar `x`, demanded to lie in the `integer_range` of `dtype` if it is a signed integer."""
-    if x.ndim or x.dtype.kind != "i" or np.can_cast(x.dtype, dtype):
+    if x.ndim or x.dtype not in SIGNED or np.can_cast(x.dtype, dtype):
         return x
     (low, high), (least, most), number = integer_range(dtype), _bounds(x), x.as_size()
     is_below = less(number, low) if least < low else 0
-    is_above = less(high, number) if min(most, np.iinfo(x.dtype).max) > high else 0
+    is_above = less(high, number) if min(most, DTYPES[x.dtype].most) > high else 0
     checks = Checks(dtype.name, x)
     checks.forbid(is_below + is_above, Code.OVERFLOW, (number, low, high))
     return checks.attach(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from scanengine.graph.dtypes import FLOAT64, compute_dtype
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, operand, to_axes
@@ -27,8 +28,8 @@ def norm(x: TensorLike, ord: Any = None, axis: Any = None, keepdims: bool = Fals
     axes = to_axes(checks, axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         checks.refuse(Code.RANK)
-    dtype = x.dtype if x._value.is_float else "float64"
-    sizes = abs(x.astype("float32" if dtype == "float16" else dtype))
+    dtype = x._value.dtype if x._value.is_float else FLOAT64
+    sizes = abs(x.astype(compute_dtype(dtype)))
     if ord is None or ord == ("fro" if len(axes) == 2 else 2):
         squares = (sizes * sizes).sum(axes, keepdims=True)
         result = where(squares == 0, 0, sqrt(where(squares == 0, 1, squares)))

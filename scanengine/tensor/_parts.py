@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from scanengine.graph.dtypes import INTEGERS
 from scanengine.graph.sizes import Size, floor_divide
 from scanengine.ops.slices import Span, along, take_slice
 from scanengine.shapecheck.faults import Code
@@ -68,7 +69,7 @@ def diff(x: TensorLike, n: int = 1, axis: int = -1) -> TensorVariable:
 def _as_indices(name: str, indices: TensorLike) -> TensorVariable:
     is_empty_list = isinstance(indices, list | tuple) and not indices
     result = as_tensor(np.zeros(0, "int64") if is_empty_list else indices)
-    if result._value.dtype.kind not in "iu":
+    if result._value.dtype not in INTEGERS:
         raise TypeError(f"{name} needs integer indices, not {result.dtype}")
     return result
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import maximum, product
 from scanengine.ops.elementwise import cast, elementwise
 from scanengine.ops.gather import scatter
-from scanengine.ops.leaves import INDEX, from_size
+from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import full, reshape
 from scanengine.ops.reduce import reduce, running_sum
 from scanengine.ops.slices import take_rows

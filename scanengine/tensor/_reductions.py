@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.node import DType, Value
+from scanengine.graph.dtypes import BOOL, FLOATS, INDEX, INTEGERS, SIGNED, DType, compute_dtype
+from scanengine.graph.node import Value
 from scanengine.ops.annotations import stop_gradient
-from scanengine.ops.elementwise import add, cast, elementwise, multiply, where, working_dtype
-from scanengine.ops.leaves import BOOL, INDEX, from_size, iota
+from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
+from scanengine.ops.leaves import from_size, iota
 from scanengine.ops.movement import reshape
 from scanengine.ops.reduce import reduce, running_sum
 from scanengine.shapecheck.faults import Code
@@ -44,7 +45,7 @@ class _Reduction:
     def as_float(self, dtype: Any = None) -> tuple[Value, DType]:
         """The operand in the dtype to work in, and the dtype of the result."""
         result = to_dtype(dtype or (self.x.dtype if self.x.is_float else "float64"))
-        return cast(self.x, working_dtype(result)), result
+        return cast(self.x, compute_dtype(result)), result
 
     def finish(self, result: Value, keepdims: bool) -> TensorVariable:
         kept = [size for axis, size in enumerate(result.shape) if keepdims or axis not in self.axes]
@@ -52,7 +53,7 @@ class _Reduction:
 
 
 def _accumulated(x: Value, dtype: Any) -> Value:
-    default = {"b": INDEX, "i": INDEX, "u": np.dtype("uint64")}.get(x.dtype.kind, x.dtype)
+    default = x.dtype if x.is_float else np.dtype("uint64") if x.dtype in INTEGERS - SIGNED else INDEX
     return cast(x, default if dtype is None else to_dtype(dtype))
 
 
@@ -71,7 +72,7 @@ def prod(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = Fa
 @hints_keywords
 def mean(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("mean", x, axis)
-    value, result = reduction.as_float(dtype if dtype is not None and to_dtype(dtype).kind == "f" else None)
+    value, result = reduction.as_float(dtype if dtype is not None and to_dtype(dtype) in FLOATS else None)
     return reduction.finish(
         cast(reduction.average(value), result if dtype is None else to_dtype(dtype)), keepdims
     )

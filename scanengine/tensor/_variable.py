@@ -9,6 +9,7 @@ import numpy as np
 
 from scanengine import tensor
 from scanengine._config import config
+from scanengine.graph.dtypes import DTYPES, INTEGERS
 from scanengine.graph.node import Array, Value
 from scanengine.graph.origin import current_origin, inherit
 from scanengine.graph.sizes import Dim, as_atom
@@ -37,7 +38,9 @@ class DTypeName(str):
         return not self == other
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("name", "kind", "itemsize", "type", "char"):
+        if name == "kind":
+            return DTYPES[np.dtype(str(self))].category.value
+        if name not in ("name", "itemsize", "type", "char"):
             raise AttributeError(name)
         return getattr(np.dtype(str(self)), name)
 
@@ -275,7 +278,7 @@ class TensorVariable:
 
     def _known_integer(self) -> int | None:
         x = self._value
-        size = x.as_size() if not x.ndim and x.dtype.kind in "iu" else None
+        size = x.as_size() if not x.ndim and x.dtype in INTEGERS else None
         return size if isinstance(size, int) else None
 
 

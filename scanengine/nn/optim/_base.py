@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import non_negative
+from scanengine.nn._arguments import is_half, non_negative
 from scanengine.nn._ranks import averaged_gradients, is_sharing, start_alike
 from scanengine.nn._state import declared_shape, read_state, write_state
 
@@ -59,12 +59,12 @@ class Slot:
         self._master: se.SharedVariable | None = None
         self.gradient = gradient
         self.value: T.TensorVariable = parameter
-        if parameter.dtype == "float16":
+        if is_half(parameter):
             self._master = optimizer._keep(
                 f"{position}.master", parameter.get_value().astype("float32"), parameter
             )
             # Weights that were set since the last step take precedence over their master copy.
-            self.value = T.where(self._master.astype("float16") == parameter, self._master, parameter)
+            self.value = T.where(self._master.astype(parameter.dtype) == parameter, self._master, parameter)
 
     def accumulate(
         self, name: str, advance: Callable[[T.TensorVariable], T.TensorVariable]

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Scope, Value
 from scanengine.graph.sizes import Size
 from scanengine.ops.elementwise import cast, elementwise, multiply, where
 from scanengine.ops.gather import gather
-from scanengine.ops.leaves import INDEX, from_size, parameter, step_parameter
+from scanengine.ops.leaves import from_size, parameter, step_parameter
 from scanengine.ops.linalg import diagonal, row_numbers
 from scanengine.ops.movement import assume, move_axes, reshape, swap_last
 from scanengine.ops.reduce import reduce

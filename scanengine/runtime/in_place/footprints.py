@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Node, Value
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Size, maximum, minimum
 from scanengine.ops.control import Cond, cond
 from scanengine.ops.elementwise import add, elementwise, where
 from scanengine.ops.gather import Scatter
-from scanengine.ops.leaves import INDEX, from_size, new_input, parameter
+from scanengine.ops.leaves import from_size, new_input, parameter
 from scanengine.ops.movement import Assume, Reshape, Transpose, reshape
 from scanengine.ops.reduce import reduce
 from scanengine.ops.scan import Carry, Scan

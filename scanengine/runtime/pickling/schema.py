@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.node import Array, DType, Node, Op, Scalar, Scope, TensorType, Value
+from scanengine.graph.dtypes import SIGNED, DType
+from scanengine.graph.node import Array, Node, Op, Scalar, Scope, TensorType, Value
 from scanengine.graph.origin import Frame, Origin, inherit
 from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
 from scanengine.ops import annotations as notes
@@ -161,7 +162,7 @@ class Variable(NamedTuple):
 
 def _declared_range(node: Node) -> Bounds | None:
     value = node.outputs[0]
-    has_range = isinstance(node.op, leaves.Parameter) and value.dtype.kind == "i" and not value.ndim
+    has_range = isinstance(node.op, leaves.Parameter) and value.dtype in SIGNED and not value.ndim
     return algebra.bounds(value.as_size()) if has_range else None
 
 

@@ -1,0 +1,84 @@
+"""The dtypes, one row each. Ask here, and not `dtype.kind`, which calls bfloat16 a void."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL, INDEX = np.dtype("bool"), np.dtype("int64")
+FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+
+
+class Category(Enum):
+    """The values are the letters that NumPy has for its own dtypes."""
+
+    BOOL = "b"
+    SIGNED = "i"
+    UNSIGNED = "u"
+    FLOAT = "f"
+
+
+class Row(NamedTuple):
+    category: Category
+    storage: DType
+    """What generated code declares an element in memory to be."""
+    compute: DType
+    """What arithmetic runs in, and what sums and products accumulate in."""
+    digits: int
+    """It holds every whole number of so many bits."""
+    least: float
+    most: float
+    """The finite range."""
+
+
+def _integer(dtype: DType) -> Row:
+    limits = np.iinfo(dtype)
+    return Row(Category(dtype.kind), dtype, dtype, limits.max.bit_length(), limits.min, limits.max)
+
+
+def _float(limits: np.finfo[Any], storage: DType, compute: DType) -> Row:
+    return Row(Category.FLOAT, storage, compute, limits.nmant + 1, float(limits.min), float(limits.max))
+
+
+DTYPES: dict[DType, Row] = {
+    BOOL: Row(Category.BOOL, np.dtype("uint8"), BOOL, 1, 0, 1),
+    **{(each := np.dtype(f"{sign}{size}")): _integer(each) for sign in "iu" for size in (1, 2, 4, 8)},
+    FLOAT16: _float(np.finfo(FLOAT16), np.dtype("uint16"), FLOAT32),
+    FLOAT32: _float(np.finfo(FLOAT32), FLOAT32, FLOAT32),
+    FLOAT64: _float(np.finfo(FLOAT64), FLOAT64, FLOAT64),
+}
+
+
+def _those_of(*categories: Category) -> frozenset[DType]:
+    return frozenset(dtype for dtype, row in DTYPES.items() if row.category in categories)
+
+
+FLOATS = _those_of(Category.FLOAT)
+SIGNED = _those_of(Category.SIGNED)
+INTEGERS = _those_of(Category.SIGNED, Category.UNSIGNED)
+STORAGE_ONLY = frozenset(dtype for dtype, row in DTYPES.items() if row.compute != dtype)
+"""These can be loaded, stored and cast. Arithmetic widens them first, and rounds its result."""
+
+
+def compute_dtype(dtype: DType) -> DType:
+    return DTYPES[dtype].compute
+
+
+def category_of(dtype: DType) -> Category | None:
+    """For a user's data, which may have any byte order or width. None if it holds no real numbers."""
+    if dtype in DTYPES:
+        return DTYPES[dtype].category
+    return Category(dtype.kind) if dtype.kind in "biuf" else None
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The integers that `dtype` takes without wrapping round, or rounding to an infinity."""
+    row = DTYPES[dtype]
+    if row.category is not Category.FLOAT:
+        return int(row.least), int(row.most)
+    limit = int(row.most) + (1 << (int(row.most).bit_length() - row.digits - 1)) - 1
+    return -limit, limit

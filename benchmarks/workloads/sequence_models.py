@@ -1,5 +1,6 @@
 """Recurrent layers of sequence models, written as their papers state them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,33 @@ import numpy as np
 from .workload import Run, Wide, Workload, f32, portable
 
 
+def mingru_step(xp: Any, h: Any, x: Any) -> Any:
+    z = xp.sigmoid(x[0])
+    h = (1 - z) * h + z * x[1]
+    return h, h
+
+
+def mamba_step(xp: Any, a: Any, h: Any, inputs: Any) -> Any:
+    x, delta, b, c = inputs
+    dt = xp.softplus(delta)[:, :, None]
+    h = xp.exp(dt * a) * h + dt * x[:, :, None] * b[:, None, :]
+    return h, (h * c[:, None, :]).sum(-1)
+
+
+def deltanet_step(xp: Any, s: Any, inputs: Any) -> Any:
+    q, k, v, beta, decay = inputs
+    s = s * xp.sigmoid(decay + 3)[..., None, None]
+    error = (v - xp.einsum("bhk,bhkv->bhv", k, s)) * xp.sigmoid(beta)[..., None]
+    s = s + k[..., :, None] * error[..., None, :]
+    return s, xp.einsum("bhk,bhkv->bhv", q, s)
+
+
 def mingru_train(rng: np.random.Generator, wide: Wide) -> Workload:
     """A gated linear recurrence with a diagonal transition."""
     steps, batch, width = 2048, wide(8), wide(128)
 
     def model(xp: Any, gate: Any, new: Any) -> Any:
-        def step(h: Any, x: Any) -> Any:
-            z = xp.sigmoid(x[0])
-            h = (1 - z) * h + z * x[1]
-            return h, h
-
+        step = partial(mingru_step, xp)
         return (xp.scan(step, xp.zeros((batch, width), "float32"), (gate, new))[1] ** 2).sum()
 
     def tuned(xp: Any, gate: Any, new: Any) -> Any:
@@ -34,14 +52,7 @@ def mamba_train(rng: np.random.Generator, wide: Wide) -> Workload:
     steps, batch, width, order = 512, wide(4), wide(256), 16
 
     def model(xp: Any, x: Any, delta: Any, b: Any, c: Any, log_a: Any) -> Any:
-        a = -xp.exp(log_a)
-
-        def step(h: Any, inputs: Any) -> Any:
-            x, delta, b, c = inputs
-            dt = xp.softplus(delta)[:, :, None]
-            h = xp.exp(dt * a) * h + dt * x[:, :, None] * b[:, None, :]
-            return h, (h * c[:, None, :]).sum(-1)
-
+        step = partial(mamba_step, xp, -xp.exp(log_a))
         return (xp.scan(step, xp.zeros((batch, width, order), "float32"), (x, delta, b, c))[1] ** 2).mean()
 
     args = [f32(rng, steps, batch, n) for n in (width, width, order, order)] + [
@@ -55,14 +66,7 @@ def deltanet_train(rng: np.random.Generator, wide: Wide) -> Workload:
     steps, batch, heads, width = 256, wide(4), 4, wide(64)
 
     def model(xp: Any, q: Any, k: Any, v: Any, beta: Any, decay: Any) -> Any:
-        def step(s: Any, inputs: Any) -> Any:
-            q, k, v, beta, decay = inputs
-            s = s * xp.sigmoid(decay + 3)[..., None, None]
-            error = (v - xp.einsum("bhk,bhkv->bhv", k, s)) * xp.sigmoid(beta)[..., None]
-            s = s + k[..., :, None] * error[..., None, :]
-            return s, xp.einsum("bhk,bhkv->bhv", q, s)
-
-        start = xp.zeros((batch, heads, width, width), "float32")
+        step, start = partial(deltanet_step, xp), xp.zeros((batch, heads, width, width), "float32")
         return (xp.scan(step, start, (q, k, v, beta, decay))[1] ** 2).sum()
 
     def chunked(xp: Any, *inputs: Any) -> Any:

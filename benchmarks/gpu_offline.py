@@ -1,0 +1,161 @@
+"""Compiling for a GPU that is not there, and finding what the executor would launch on it."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import scanengine as se
+from benchmarks.sass import RESERVED_SHARED_BYTES, Kernel, disassemble
+from scanengine.gpu.compiler import find_compiler
+from scanengine.gpu.device import Device, Limits
+from scanengine.graph.sizes import Dim
+from scanengine.lowering import records
+from scanengine.perform import Opcode
+
+_NEWEST_CUDA = 99
+_ARITHMETIC = {
+    Opcode.ADD: operator.add,
+    Opcode.MULTIPLY: operator.mul,
+    Opcode.MIN: min,
+    Opcode.MAX: max,
+    Opcode.FLOOR_DIVIDE: lambda a, b: b and a // b,
+    Opcode.LESS: operator.lt,
+    Opcode.DIFFER: operator.ne,
+}
+
+
+class OfflineDevice(Device):
+    """Answers the driver's calls that compiling makes. It has no memory and no cuBLAS, and runs nothing."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.name, self.ordinal, self.total_bytes = limits, limits.architecture, 0, 1 << 62
+        self.compiler, self.driver_major = find_compiler(_NEWEST_CUDA), 0
+        self.listings: list[str] = []
+        self.kernels: list[Kernel] = []
+        """By handle."""
+        self.cuda = SimpleNamespace(mem_alloc=lambda nbytes: 0, memcpy_htod=lambda *_: None, MemoryError=())
+        self.library: Any = SimpleNamespace(
+            cuModuleLoadData=self._load,
+            cuModuleGetFunction=self._function,
+            cuOccupancyMaxActiveBlocksPerMultiprocessor=self._occupancy,
+            cuFuncSetAttribute=lambda *_: 0,
+        )
+
+    @contextmanager
+    def opened(self) -> Iterator[OfflineDevice]:
+        """Meanwhile, this is the device ``"cuda"``."""
+        with mock.patch("scanengine.gpu.device._open", lambda ordinal: self):
+            yield self
+
+    @property
+    def is_inherited(self) -> bool:
+        return True  # so nothing is given back to a driver
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _load(self, handle: Any, cubin: bytes) -> int:
+        handle._obj.value = len(self.listings)
+        self.listings.append(disassemble(cubin))
+        return 0
+
+    def _function(self, handle: Any, module: ctypes.c_void_p, name: bytes) -> int:
+        handle._obj.value = len(self.kernels)
+        self.kernels.append(Kernel(name.decode(), self.listings[module.value or 0]))
+        return 0
+
+    def _occupancy(
+        self, blocks: Any, function: ctypes.c_void_p, threads: int, shared: ctypes.c_size_t
+    ) -> int:
+        """A warp's registers come in 256s, from one of the four quarters of a multiprocessor."""
+        kernel, limits, warps = self.kernels[function.value or 0], self.limits, -(-threads // 32)
+        warp_registers = -(-kernel.registers // 8) * 256
+        blocks._obj.value = min(
+            limits.blocks_per_multiprocessor,
+            limits.threads_per_multiprocessor // 32 // warps,
+            limits.registers_per_multiprocessor // 4 // warp_registers * 4 // warps,
+            limits.shared_bytes_per_multiprocessor
+            // (kernel.shared_bytes + shared.value + RESERVED_SHARED_BYTES),
+        )
+        return 0
+
+
+class Launches(NamedTuple):
+    """A loop: the kernels of one step, or the one kernel that takes it through a range of steps."""
+
+    launches: list[records.Launch]
+    end_argument: int | None = None
+    """For that one kernel, which of its arguments is the end of the range."""
+
+
+class DryRun(NamedTuple):
+    loops: list[Launches]
+    peak_bytes: int
+
+
+def _record(kind: Any, registers: Sequence[int], first: int) -> Any:
+    fields = []
+    for name, annotation in inspect.get_annotations(kind).items():
+        at = first + records.place_of(kind, name)
+        is_list = getattr(annotation, "__origin__", None) is list
+        fields.append(registers[at + 1 : at + 1 + registers[at]] if is_list else registers[at])
+    return kind(*fields)
+
+
+def _executed(code: Sequence[Any], r: list[int]) -> Iterator[int]:
+    """Do the arithmetic and the jumps, and give the position of every other instruction that is reached."""
+    at = 0
+    while at < len(code):
+        opcode, target, a, b, c = code[at]
+        at += 1
+        if opcode in _ARITHMETIC:
+            r[target] = int(_ARITHMETIC[opcode](r[a], r[b]))
+        elif opcode == Opcode.SELECT:
+            r[target] = r[b] if r[a] else r[c]
+        elif opcode in (Opcode.JUMP_UNLESS, Opcode.REPEAT_UNLESS):
+            at = at if r[a] else target
+        elif opcode == Opcode.READ:
+            raise RuntimeError("what this program launches depends on its data")
+        else:
+            yield at - 1
+
+
+def dry_run(f: se.Function, arrays: Sequence[Any]) -> DryRun:
+    """Compile `f` for arrays of these shapes, and follow its instructions."""
+    _, (variant, dims) = f._checked(arrays, {})
+    assembler = variant.program._assembler
+    code, r = assembler.code, list(assembler.registers)
+    for atom, register in assembler.atoms.items():
+        r[register] = dims[atom] if isinstance(atom, Dim) else r[register]
+    rounds = [range(each.target, at) for at, each in enumerate(code) if each.opcode == Opcode.REPEAT_UNLESS]
+    loops: dict[object, Launches] = {}
+    slots, seen = defaultdict[int, int](int), set()
+    for at in _executed(code, r):
+        opcode, _, a, b, _ = code[at]
+        if opcode == Opcode.RESERVE:
+            slot = _record(records.Request, r, b).slot
+            slots[slot] = max(slots[slot], r[a])
+        elif at in seen:
+            continue
+        elif opcode == Opcode.RANGES:
+            ranges = _record(records.Ranges, r, a)
+            launch = _record(records.Launch, r, ranges.launch)
+            loops[at] = Launches([launch], launch.arguments.index(ranges.end))
+        elif opcode == Opcode.REPLAY:
+            loops[at] = Launches(
+                [_record(records.Launch, r, x) for x in _record(records.Replay, r, a).launches]
+            )
+        elif opcode == Opcode.LAUNCH and (around := [each for each in rounds if at in each]):
+            loops.setdefault(min(around, key=len), Launches([])).launches.append(
+                _record(records.Launch, r, a)
+            )
+        seen.add(at)
+    return DryRun(list(loops.values()), sum(slots.values()))

@@ -1,0 +1,185 @@
+"""Count what each step loop does in the machine code for an A100, an RTX 4090 and an H100. Needs no driver.
+
+    python benchmarks/gpu_static.py [CELL ...] [--arch sm_90] [--only forward] [--opcodes] [--sass FOLDER]
+
+A CELL is a name, or name:hidden:batch[:dtype]. These are counts for one step, and not times. An inner loop's
+instructions count once. A wait is a stall on a global load that was issued too recently to have arrived.
+It needs the wheels nvidia-cuda-nvrtc and nvidia-cuda-nvdisasm.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks.gpu_cells import NAMES, TABLE, Cell
+from benchmarks.gpu_offline import Launches, OfflineDevice, dry_run
+from benchmarks.sass import Counts
+from tests.gpu.cards import CARDS
+
+STEPS = 2048
+CELLS = {
+    **TABLE,
+    "lstm-float32": Cell("lstm", 768, 16),
+    "lstm-256": Cell("lstm", 768, 256, "float16"),
+    "mingru-1": Cell("mingru", 1024, 1),
+}
+
+
+class StepLoop(NamedTuple):
+    """Of a loop whose steps are launched one by one: the most of any kernel, and the sums of their counts."""
+
+    launches: int
+    """Those of each step. 0 if one kernel takes many steps."""
+    is_cooperative: bool
+    blocks: int
+    threads: int
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+    unrolled: int | None
+    """The steps in one pass through the loop's code. If that cannot be told, the counts are for a pass."""
+    inner_loops: int
+    instructions: float
+    integer_instructions: float
+    global_loads: float
+    local_accesses: float
+    waits: float
+    block_barriers: float
+    grid_barriers: float
+    opcodes: dict[str, float]
+
+
+class Report(NamedTuple):
+    loops: list[StepLoop]
+    """In the order in which they run."""
+    peak_bytes: int
+    """What the call's buffers hold."""
+    listing: str
+
+
+def report_on(cell: Cell, architecture: str, *, trains: bool, steps: int = STEPS) -> Report:
+    """Compile `cell` for the card of `architecture`, and count."""
+    rows, parameters = cell.shapes()
+    shapes = [*((steps, *row) for row in rows), *parameters]
+    with OfflineDevice(CARDS[architecture]).opened() as device:
+        f = cell.function("cuda", trains=trains)
+        run = dry_run(f, [np.empty(shape, cell.dtype) for shape in shapes])
+    return Report([counted(each, device) for each in run.loops], run.peak_bytes, "".join(device.listings))
+
+
+def counted(loop: Launches, device: OfflineDevice) -> StepLoop:
+    kernels = [device.kernels[each.function] for each in loop.launches]
+    is_one_kernel = loop.end_argument is not None
+    parts = [(k, k.whole if loop.end_argument is None else k.loop_until(loop.end_argument)) for k in kernels]
+    unrolled = kernels[0].stride_of(parts[0][1]) if is_one_kernel else 1
+    totals = map(
+        sum, zip(*(kernel.counts(code, repeats=is_one_kernel) for kernel, code in parts), strict=True)
+    )
+    counts = Counts(*(total / (unrolled or 1) for total in totals))
+    opcodes = sum((kernel.opcodes(code) for kernel, code in parts), Counter[str]())
+    inner = sum(set(each) < set(code) for kernel, code in parts for each in kernel.loops)
+    return StepLoop(
+        launches=0 if is_one_kernel else len(kernels),
+        is_cooperative=any(each.is_cooperative for each in loop.launches),
+        blocks=max(each.blocks for each in loop.launches),
+        threads=max(each.threads for each in loop.launches),
+        registers=max(kernel.registers for kernel in kernels),
+        stack_bytes=max(kernel.stack_bytes for kernel in kernels),
+        shared_bytes=max(
+            x.shared_bytes + k.shared_bytes for x, k in zip(loop.launches, kernels, strict=True)
+        ),
+        unrolled=unrolled,
+        inner_loops=inner - round(counts.grid_barriers * (unrolled or 1)),
+        opcodes={name: count / (unrolled or 1) for name, count in opcodes.most_common()},
+        **counts._asdict(),
+    )
+
+
+_COLUMNS = {
+    "blocks": "blocks",
+    "threads": "threads",
+    "registers": "registers",
+    "stack": "stack_bytes",
+    "shared": "shared_bytes",
+    "unrolled": "unrolled",
+    "inner": "inner_loops",
+    "instructions": "instructions",
+    "integer": "integer_instructions",
+    "loads": "global_loads",
+    "local": "local_accesses",
+    "waits": "waits",
+    "block-bar": "block_barriers",
+    "grid-bar": "grid_barriers",
+}
+
+
+def _row(title: str, launch: str, cells: Sequence[str]) -> str:
+    columns = (cell.rjust(max(len(name), 6)) for name, cell in zip(_COLUMNS, cells, strict=True))
+    return f"{title:<20}{launch:<13}{' '.join(columns)}"
+
+
+def show(work: str, report: Report, has_opcodes: bool) -> None:
+    for number, loop in enumerate(report.loops, 1):
+        launch = (
+            f"{loop.launches} a step" if loop.launches else "cooperative" if loop.is_cooperative else "plain"
+        )
+        values = [getattr(loop, field) for field in _COLUMNS.values()]
+        print(
+            _row(
+                f"  {work}, loop {number}", launch, ["?" if x is None else f"{round(x, 2):g}" for x in values]
+            )
+        )
+        if has_opcodes:
+            print("     ", ", ".join(f"{count:g} {name}" for name, count in loop.opcodes.items()))
+    print(f"  {work}: {report.peak_bytes / 1e6:,.0f} MB of buffers", flush=True)
+
+
+def _cell(text: str) -> Cell:
+    if text in CELLS:
+        return CELLS[text]
+    if found := re.fullmatch(rf"({'|'.join(NAMES)}):([1-9]\d*):([1-9]\d*)(?::(float(?:16|32|64)))?", text):
+        return Cell(found[1], int(found[2]), int(found[3]), found[4] or "float32")
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not name:hidden:batch[:dtype], or one of {', '.join(CELLS)}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cells", nargs="*", type=_cell, default=list(CELLS.values()), metavar="CELL")
+    parser.add_argument("--arch", action="append", choices=list(CARDS), help="by default, all")
+    parser.add_argument("--only", choices=["forward", "training"])
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--opcodes", action="store_true", help="also list each step's instructions by opcode")
+    parser.add_argument("--sass", type=Path, metavar="FOLDER", help="keep the machine code here")
+    options = parser.parse_args()
+    for architecture in options.arch or CARDS:
+        print(_row(f"{architecture}, T={options.steps}", "launch", list(_COLUMNS)))
+        for cell in options.cells:
+            print(cell)
+            for work in [options.only] if options.only else ["forward", "training"]:
+                try:
+                    report = report_on(cell, architecture, trains=work == "training", steps=options.steps)
+                except RuntimeError as error:
+                    sys.exit(f"error: {error}")
+                show(work, report, options.opcodes)
+                if options.sass:
+                    options.sass.mkdir(parents=True, exist_ok=True)
+                    name = "-".join(map(str, (*cell, work, architecture)))
+                    (options.sass / f"{name}.sass").write_text(report.listing)
+
+
+if __name__ == "__main__":
+    main()

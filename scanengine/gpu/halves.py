@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from scanengine.lowering.kernel import Apply, Kernel
+from scanengine.lowering.kernel import Apply, Kernel, Write
 from scanengine.lowering.program import Product, Program, flattened
 from scanengine.lowering.views import Buffer, Literal, Role, Source
 from scanengine.ops.elementwise import FLOAT16
@@ -25,7 +25,7 @@ def narrow_operands(program: Program) -> None:
         store.access.source
         for kernel, store in stores
         if store.access.source in exact
-        and (store.mode != "set" or not _is_half(kernel, store.instruction, exact))
+        and (not isinstance(store, Write) or not _is_half(kernel, store.instruction, exact))
     }:
         exact -= inexact
     # Both operands of a product must have one type.

@@ -12,7 +12,7 @@ from scanengine.gpu.points import MAX_THREADS, WARP, Points, Threads, power_of_t
 from scanengine.graph.sizes import Atom, Size, at_most, ceil_divide, leaves, maximum, minimum, product
 from scanengine.lowering import kernels
 from scanengine.lowering.c_source import Writer, memory_type
-from scanengine.lowering.kernel import Access, AxisKind, Kernel
+from scanengine.lowering.kernel import Access, AxisKind, Kernel, ReduceStore
 from scanengine.lowering.program import Loop, Product, buffers_of, sizes_of
 from scanengine.lowering.views import Buffer, Variable, View, row_major
 from scanengine.ops.elementwise import FLOAT16, working_dtype
@@ -102,15 +102,14 @@ def in_two_stages(kernel: Kernel) -> Partial | None:
     strides = tuple(n if axis in parallel else 0 for axis, n in enumerate(row_major(shape)))
     stores, buffers, rest = list(kernel.stores), [], []
     for at, store in enumerate(kernel.stores):
-        if store.is_reduction:
+        if isinstance(store, ReduceStore):
             target, origin = store.access, kernel.origins[0]
             buffers.append(
                 Buffer(working_dtype(target.source.dtype), (parts, *shape), "partial results", origin)
             )
             stores[at] = replace(store, access=Access(buffers[-1], part.size * results, strides))
-            folded = View(target.source, target.offset, (parts, *shape), (0, *target.strides))
-            fold = kernels.copy(buffers[-1].whole(), folded, origin, store.mode)
-            rest.append(replace(fold, kinds=(AxisKind.REDUCED, *fold.kinds[1:])))
+            folded = View(target.source, target.offset, shape, target.strides)
+            rest.append(kernels.reduce_rows(buffers[-1].whole(), folded, store.kind, origin))
     cut = Cut.of(length, ceil_divide(length, parts), part.size, parts)
     piece, out = Piece(replace(kernel, stores=tuple(stores)), {reduced[0]: cut}), Writer()
     with _function(out, piece.kernel, own=[part]) as arguments:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from scanengine.graph.sizes import Atom, Shape, Size, at_most, ceil_divide, minimum, product, terms_of
-from scanengine.lowering.kernel import Access, Apply, AxisKind, Kernel, Load, Store
+from scanengine.lowering.kernel import Access, Apply, AxisKind, Kernel, Load, ReduceStore
 from scanengine.lowering.program import Product, Read
 from scanengine.lowering.views import Buffer, Source
 
@@ -189,6 +189,6 @@ def as_kernel(statement: Kernel | Product | Read) -> Kernel:
         (*c.shape, a.shape[-1]),
         (*[AxisKind.PARALLEL] * len(c.shape), AxisKind.REDUCED),
         (Load(left), Load(right), Apply("multiply", c.source.dtype, (0, 1))),
-        (Store(2, Access(c.source, c.offset, (*c.strides, 0)), "sum"),),
+        (ReduceStore(2, Access(c.source, c.offset, (*c.strides, 0)), "sum"),),
         (statement.origin,),
     )

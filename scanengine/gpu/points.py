@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from scanengine.graph.sizes import Shape, Size, at_most, product
 from scanengine.lowering.c_source import KernelBody, Writer, combined, identity, value_type
-from scanengine.lowering.kernel import Access, AxisKind, Kernel, Store
+from scanengine.lowering.kernel import (
+    Access,
+    Accumulate,
+    AxisKind,
+    Kernel,
+    PrefixStore,
+    ReduceStore,
+    Store,
+    Write,
+)
 
 WARP = 32
 MAX_THREADS = 256
@@ -44,7 +53,7 @@ def lanes_for(kernel: Kernel, threads: Threads) -> int:
 
 
 def _is_atomic(store: Store) -> bool:
-    is_scatter = store.mode == "add" and bool(store.access.lookups)
+    is_scatter = isinstance(store, Accumulate) and bool(store.access.lookups)
     return is_scatter and store.access.source.dtype.name in ("float32", "float64")
 
 
@@ -142,17 +151,17 @@ class Points:
             body.compute(range(len(self._kernel.shape)))
             for name, store in self._totals.items():
                 out.line(combined(store, name, f"v{store.instruction}"))
-                if store.mode == "running":
+                if isinstance(store, PrefixStore):
                     body.write(store, name)
-            for store in self._kernel.stores:
-                if _is_atomic(store) and self._threads.per_block > 1:
-                    exists = body.exists(store.access) or "true"
-                    out.line(f"if ({exists}) atomicAdd(&{body.element(store.access)}, v{store.instruction});")
-                elif store.mode in ("set", "add"):
-                    body.write(store)
+            for each in self._kernel.stores:
+                if _is_atomic(each) and self._threads.per_block > 1:
+                    exists = body.exists(each.access) or "true"
+                    out.line(f"if ({exists}) atomicAdd(&{body.element(each.access)}, v{each.instruction});")
+                elif isinstance(each, Write | Accumulate):
+                    body.write(each)
 
     def _finish(self, lane: str) -> None:
-        reductions = {name: store for name, store in self._totals.items() if store.is_reduction}
+        reductions = {name: store for name, store in self._totals.items() if isinstance(store, ReduceStore)}
         for name, store in reductions.items():
             if self._lanes > 1:
                 kind = value_type(store.access.source.dtype)

@@ -11,8 +11,19 @@ from dataclasses import replace
 
 from scanengine.graph.sizes import at_most, product
 from scanengine.loopir.builder import number
-from scanengine.loopir.nests import FLOAT32_TERMS
-from scanengine.lowering.kernel import Access, Apply, AxisKind, Kernel, Load, Store
+from scanengine.loopir.reductions import FLOAT32_TERMS
+from scanengine.lowering.kernel import (
+    Access,
+    Accumulate,
+    Apply,
+    AxisKind,
+    Kernel,
+    Load,
+    ReduceStore,
+    Store,
+    Write,
+    adds_to_memory,
+)
 from scanengine.lowering.program import Loop, Statement, buffers_of, written_in
 from scanengine.lowering.views import Source
 
@@ -46,17 +57,21 @@ def _is_sweep(statement: Statement) -> bool:
     is_plain = all(
         not access.lookups and access.strides[-1:] in ((0,), (1,)) for access in statement.accesses()
     )
-    sums = [store for store in statement.stores if store.mode != "set"]
+    sums = [store for store in statement.stores if not isinstance(store, Write)]
     outer = zip(statement.shape[:-1], statement.kinds, strict=False)
     are_short = at_most(product(n for n, kind in outer if kind is AxisKind.REDUCED), FLOAT32_TERMS)
-    are_floats = all(store.mode == "sum" and store.access.source.dtype in ("f4", "f8") for store in sums)
+    are_floats = all(_is_sum(store) and store.access.source.dtype in ("f4", "f8") for store in sums)
     return is_plain and are_short and are_floats and at_most(_LEAST_POINTS, product(statement.shape))
+
+
+def _is_sum(store: Store) -> bool:
+    return isinstance(store, ReduceStore) and store.kind == "sum"
 
 
 def _read_by(statement: Statement) -> set[Source]:
     if not isinstance(statement, Kernel):
         return set(buffers_of(statement))
-    updated = (store.access for store in statement.stores if store.mode == "add" or store.accumulates)
+    updated = (store.access for store in statement.stores if adds_to_memory(store))
     return {access.source for access in (*_loads(statement), *updated)}
 
 
@@ -73,7 +88,9 @@ def _group_for(kernel: Statement, groups: Sequence[list[Statement]]) -> list[Sta
         if any(not writes.isdisjoint(each.buffers()) for each in members):
             return None
         written = written_in(group)
-        at_same_point = {store.access for each in members for store in each.stores if store.mode == "set"}
+        at_same_point = {
+            store.access for each in members for store in each.stores if isinstance(store, Write)
+        }
         size = sum(len(each.instructions) for each in (kernel, *members))
         if _is_sweep(members[0]) and members[0].shape == kernel.shape and size <= _MOST_INSTRUCTIONS:
             return (
@@ -98,8 +115,8 @@ def _fused(kernels: Sequence[Kernel]) -> list[Kernel]:
             forwarded = stored.get(each.access) if isinstance(each, Load) else None
             moved.append(instructions.setdefault(each, len(instructions)) if forwarded is None else forwarded)
         stores += [replace(store, instruction=moved[store.instruction]) for store in kernel.stores]
-        stored |= {store.access: store.instruction for store in stores if store.mode == "set"}
-    sums = [store.access for store in stores if store.mode == "sum"]
+        stored |= {store.access: store.instruction for store in stores if isinstance(store, Write)}
+    sums = [store.access for store in stores if _is_sum(store)]
     kinds = [
         AxisKind.SERIAL if any(x.strides[at] == 0 for x in sums) else AxisKind.PARALLEL
         for at in range(len(shape))
@@ -112,7 +129,9 @@ def _fused(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _summed_in_memory(store: Store) -> Store:
-    return replace(store, accumulates=True) if store.access.strides[-1] == 0 else replace(store, mode="add")
+    if store.access.strides[-1] == 0:
+        return ReduceStore(store.instruction, store.access, "sum", accumulates=True)
+    return Accumulate(store.instruction, store.access)
 
 
 def _clearing(access: Access, kernel: Kernel) -> Kernel:
@@ -120,7 +139,7 @@ def _clearing(access: Access, kernel: Kernel) -> Kernel:
         size if stride != 0 else 1 for size, stride in zip(kernel.shape, access.strides, strict=True)
     )
     zero = Load(Access(number(0, access.source.dtype), 0, (0,) * len(shape)))
-    return Kernel(shape, (AxisKind.PARALLEL,) * len(shape), (zero,), (Store(0, access),), kernel.origins[:1])
+    return Kernel(shape, (AxisKind.PARALLEL,) * len(shape), (zero,), (Write(0, access),), kernel.origins[:1])
 
 
 def _without_stores(kernel: Kernel, unread: Collection[Source]) -> Kernel:

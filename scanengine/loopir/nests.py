@@ -13,15 +13,12 @@ from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, cast, number
 from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split
 from scanengine.loopir.points import Points
-from scanengine.lowering.kernel import AxisKind, Kernel, Store
-from scanengine.lowering.views import Buffer, Literal
-from scanengine.ops.elementwise import FLOAT32, working_dtype
-from scanengine.ops.leaves import BOOL, INDEX
-from scanengine.ops.reduce import COMBINERS, identity_of
+from scanengine.loopir.reductions import FLOAT32_TERMS, combined, identity, kind_of, sum_dtype, total_dtype
+from scanengine.lowering.kernel import Accumulate, AxisKind, Kernel, PrefixStore, ReduceStore, Store, Write
+from scanengine.lowering.views import Buffer
+from scanengine.ops.leaves import INDEX
 
-_FLOAT64, _INT32 = np.dtype("float64"), np.dtype("int32")
-FLOAT32_TERMS = 1024
-"""The most terms that are summed in float32. Longer sums are added up from such blocks in float64."""
+_FLOAT64 = np.dtype("float64")
 _TILE = 256
 _FEW = 7
 """An axis this short is split only if there is no longer one."""
@@ -54,7 +51,7 @@ class _Nest:
         self.ranges: dict[int, tuple[Size, Size]] = {axis: (0, n) for axis, n in enumerate(kernel.shape)}
         self.parallel, self.reduced = kernel.axes(AxisKind.PARALLEL), kernel.axes(AxisKind.REDUCED)
         self.unreduced = [axis for axis in self.ranges if axis not in self.reduced]
-        self.totals = [store for store in kernel.stores if store.mode not in ("set", "add")]
+        self.totals = [store for store in kernel.stores if isinstance(store, ReduceStore | PrefixStore)]
 
     def emit(self) -> None:
         last_is_parallel = self.kernel.kinds[-1:] == (AxisKind.PARALLEL,)
@@ -63,7 +60,7 @@ class _Nest:
         elif not self.totals:
             with self._over(list(self.ranges), is_vector=last_is_parallel):
                 self._plain_stores()
-        elif any(store.mode == "running" for store in self.totals):
+        elif any(isinstance(store, PrefixStore) for store in self.totals):
             self._prefix_sum()
         elif last_is_parallel and self.reduced:
             self._reduce_across_lanes()
@@ -94,17 +91,17 @@ class _Nest:
         """Each part of a sum over a whole array leaves a partial result. They are combined in one order."""
         out = self.out
         count = out.alloc(INDEX, 1, "parts")
-        partials = [out.alloc(_total_dtype(store), max_parts, "partials") for store in self.totals]
+        partials = [out.alloc(total_dtype(store), max_parts, "partials") for store in self.totals]
         with out.parallel(self.kernel.work, KERNEL_GRAIN) as (part, parts):
             self.split(part, parts)
             for partial, total in zip(partials, self._reduced_along_lanes(), strict=True):
                 out.emit(ir.Store(partial, part, total))
             with out.only_if(less(part, 1)):
                 out.emit(ir.Store(count, 0, ir.Index(parts)))
-        totals = [out.let(_identity(store, self._sum_dtype(store))) for store in self.totals]
+        totals = [out.let(identity(store, self._sum_dtype(store))) for store in self.totals]
         with out.loop(0, out.let(ir.Load(count, 0)).size) as part:
             for store, partial, total in zip(self.totals, partials, totals, strict=True):
-                out.emit(ir.Set(total, _combined(store, total, out.let(ir.Load(partial, part)))))
+                out.emit(ir.Set(total, combined(store, total, out.let(ir.Load(partial, part)))))
         self._store_totals(totals)
 
     # Loops.
@@ -135,7 +132,7 @@ class _Nest:
 
     def _plain_stores(self) -> None:
         for store in self.kernel.stores:
-            if store.mode in ("set", "add"):
+            if isinstance(store, Write | Accumulate):
                 self.points.store(store, self.point)
 
     def _store_totals(self, totals: Sequence[ir.Expr]) -> None:
@@ -144,7 +141,9 @@ class _Nest:
 
     def _can_overlap(self) -> bool:
         size, is_whole = self.kernel.shape[-1], self.ranges[len(self.ranges) - 1][0] == 0
-        is_repeatable = all(store.mode == "set" and not store.access.lookups for store in self.kernel.stores)
+        is_repeatable = all(
+            isinstance(store, Write) and not store.access.lookups for store in self.kernel.stores
+        )
         return (
             is_whole
             and is_repeatable
@@ -169,28 +168,29 @@ class _Nest:
     def _prefix_sum(self) -> None:
         [store] = self.totals
         with self._over(self.parallel):
-            total = self.out.let(_identity(store, _total_dtype(store)))
+            total = self.out.let(identity(store, total_dtype(store)))
             with self._over(self.kernel.axes(AxisKind.SERIAL)):
-                self.out.emit(ir.Set(total, _combined(store, total, self.points.values[store.instruction])))
+                self.out.emit(ir.Set(total, combined(store, total, self.points.values[store.instruction])))
                 self._store_totals([total])
 
     def _sum_dtype(self, store: Store) -> DType:
-        is_long = store.mode == "sum" and not at_most(self.kernel.extent(AxisKind.REDUCED), FLOAT32_TERMS)
-        return _FLOAT64 if is_long and _total_dtype(store) == FLOAT32 else _total_dtype(store)
+        return sum_dtype(store, self.kernel.extent(AxisKind.REDUCED))
 
     def _reduced_along_lanes(self) -> list[ir.Var]:
         """The vector runs along the terms, and its lanes are combined at the end."""
         out = self.out
-        totals = {out.let(_identity(store, _total_dtype(store))): store for store in self.totals}
+        totals = {out.let(identity(store, total_dtype(store))): store for store in self.totals}
         wide = {
             x: out.let(number(0, _FLOAT64))
             for x, store in totals.items()
             if self._sum_dtype(store) != x.dtype
         }
         # A comparison drops NaN, so a second total remembers it.
-        extrema = [x for x, store in totals.items() if store.mode in ("max", "min") and x.dtype.kind == "f"]
+        extrema = [
+            x for x, store in totals.items() if kind_of(store) in ("max", "min") and x.dtype.kind == "f"
+        ]
         nans = {x: out.let(number(0, x.dtype)) for x in extrema}
-        reductions = [ir.Reduction(_kind(store), x) for x, store in totals.items()]
+        reductions = [ir.Reduction(kind_of(store), x) for x, store in totals.items()]
         reductions += [ir.Reduction("sum", count) for count in nans.values()]
         with (
             self._over(self.reduced[:-1]),
@@ -213,9 +213,9 @@ class _Nest:
     def _accumulate(self, store: Store, total: ir.Var, nans: ir.Var | None) -> None:
         term = self.points.values[store.instruction]
         if nans is None:
-            self.out.emit(ir.Set(total, _combined(store, total, term)))
+            self.out.emit(ir.Set(total, combined(store, total, term)))
             return
-        is_better = call("less", *((total, term) if store.mode == "max" else (term, total)))
+        is_better = call("less", *((total, term) if kind_of(store) == "max" else (term, total)))
         self.out.emit(ir.Set(total, call("where", is_better, term, total)))
         one_if_nan = call(
             "where", call("not_equal", term, term), number(1, term.dtype), number(0, term.dtype)
@@ -234,31 +234,13 @@ class _Nest:
             ]
             with out.loop(*self.ranges[inner], is_vector=True) as at:
                 for store, tile in zip(self.totals, tiles, strict=True):
-                    out.emit(ir.Store(tile, at - first, _identity(store, tile.dtype)))
+                    out.emit(ir.Store(tile, at - first, identity(store, tile.dtype)))
             with self._over([*self.reduced, inner], is_vector=True):
                 self._plain_stores()
                 for store, tile in zip(self.totals, tiles, strict=True):
                     total = out.let(ir.Load(tile, lane := self.point[inner] - first))
                     out.emit(
-                        ir.Store(tile, lane, _combined(store, total, self.points.values[store.instruction]))
+                        ir.Store(tile, lane, combined(store, total, self.points.values[store.instruction]))
                     )
             with self._over([inner], is_vector=True):
                 self._store_totals([ir.Load(tile, self.point[inner] - first) for tile in tiles])
-
-
-def _total_dtype(store: Store) -> DType:
-    """C has no vector of booleans."""
-    return _INT32 if store.access.source.dtype == BOOL else working_dtype(store.access.source.dtype)
-
-
-def _kind(store: Store) -> str:
-    is_any = store.mode in ("sum", "running") and store.access.source.dtype == BOOL
-    return "max" if is_any else "sum" if store.mode == "running" else store.mode
-
-
-def _identity(store: Store, dtype: DType) -> Literal:
-    return Literal(dtype, identity_of(_kind(store), store.access.source.dtype).astype(dtype).tobytes())
-
-
-def _combined(store: Store, total: ir.Expr, term: ir.Expr) -> ir.Expr:
-    return call(COMBINERS[_kind(store)], total, cast(term, total.dtype))

@@ -10,7 +10,7 @@ from scanengine.graph.node import DType
 from scanengine.graph.sizes import Size, less, product, total
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, cast, number
-from scanengine.lowering.kernel import Access, Apply, Kernel, Store
+from scanengine.lowering.kernel import Access, Apply, Kernel, Store, adds_to_memory
 from scanengine.lowering.views import Buffer, Counting, Literal
 from scanengine.ops.elementwise import FLOAT16, FLOAT32, working_dtype
 from scanengine.ops.leaves import BOOL, INDEX
@@ -81,7 +81,7 @@ class Points:
         buffer, index = store.access.source, self._index(store.access, point)
         assert isinstance(buffer, Buffer)
         with self._out.only_if(_exists(store.access)):
-            if store.mode == "add" or store.accumulates:
+            if adds_to_memory(store):
                 old = cast(ir.Load(buffer, index), working_dtype(buffer.dtype))
                 value = call("add", old, cast(value or self.values[store.instruction], old.dtype))
             elif value is None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 
@@ -16,7 +16,16 @@ import numpy as np
 
 from scanengine.graph.node import Array, DType
 from scanengine.graph.sizes import Atom, Formula, Size, at_most, formulas_in, leaves, spell, terms_of
-from scanengine.lowering.kernel import Access, Apply, Kernel, Load, Store
+from scanengine.lowering.kernel import (
+    Access,
+    Accumulate,
+    Apply,
+    Kernel,
+    Load,
+    PrefixStore,
+    ReduceStore,
+    Store,
+)
 from scanengine.lowering.views import Buffer, Counting, Literal, Variable
 from scanengine.ops.elementwise import FLOAT16, working_dtype
 from scanengine.ops.reduce import COMBINERS, identity_of
@@ -153,7 +162,9 @@ class KernelBody:
     def __init__(self, kernel: Kernel, writer: Writer) -> None:
         self.kernel = kernel
         self._writer = writer
-        self.totals = {f"t{at}": s for at, s in enumerate(kernel.stores) if s.mode not in ("set", "add")}
+        self.totals = {
+            f"t{at}": s for at, s in enumerate(kernel.stores) if isinstance(s, ReduceStore | PrefixStore)
+        }
         """The stores that combine many points, by the name of the variable that they do it in."""
         self._pending = dict(enumerate(kernel.dependences()))
         self._as_stored: dict[int, str] = {}
@@ -222,7 +233,7 @@ class KernelBody:
     def write(self, store: Store, value: str | None = None) -> None:
         """Store `value`, or by default the store's own instruction."""
         dtype, element = store.access.source.dtype, self.element(store.access)
-        if store.mode == "add":
+        if isinstance(store, Accumulate):
             stored = to_memory(
                 call("add", dtype, from_memory(element, dtype), f"v{store.instruction}"), dtype
             )
@@ -244,11 +255,14 @@ def to_memory(value: str, dtype: DType) -> str:
     return f"se_to_half({value})" if dtype == FLOAT16 else value
 
 
+def _kind(store: Store) -> str:
+    return store.kind if isinstance(store, ReduceStore) else "sum"
+
+
 def identity(store: Store) -> str:
-    return number(identity_of("sum" if store.mode == "running" else store.mode, store.access.source.dtype))
+    return number(identity_of(_kind(store), store.access.source.dtype))
 
 
 def combined(store: Store, total: str, term: str) -> str:
     """The statement that folds `term` into `total`."""
-    function: Mapping[str, str] = COMBINERS | {"running": "add"}
-    return f"{total} = {call(function[store.mode], store.access.source.dtype, total, term)};"
+    return f"{total} = {call(COMBINERS[_kind(store)], store.access.source.dtype, total, term)};"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Shape, Substitution
 from scanengine.lowering.backend import BufferRecord
-from scanengine.lowering.kernel import Apply, Kernel
+from scanengine.lowering.kernel import Apply, Kernel, PrefixStore, ReduceStore, Store, Write
 from scanengine.lowering.program import Exchange, Fail, If, Loop, Pack, Product, Statement
 
 _MAX_BUFFERS = 12
@@ -50,11 +50,17 @@ def describe_statements(
 
 def _contents(kernel: Kernel) -> str:
     counts = Counter(each.function for each in kernel.instructions if isinstance(each, Apply))
-    counts.update(store.mode for store in kernel.stores if store.mode != "set")
+    counts.update(_name_of(store) for store in kernel.stores if not isinstance(store, Write))
     if any(access.lookups for access in kernel.accesses()):
         counts["indexing"] = 1
     names = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
     return f"fused kernel of {names}" if counts.total() > 1 else f"kernel of {names}" if names else "copy"
+
+
+def _name_of(store: Store) -> str:
+    if isinstance(store, ReduceStore):
+        return store.kind
+    return "cumsum" if isinstance(store, PrefixStore) else "add"
 
 
 def _lines(origins: Sequence[Origin]) -> str:

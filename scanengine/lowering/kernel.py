@@ -61,17 +61,39 @@ class Apply:
 
 @dataclass(frozen=True)
 class Store:
-    """`mode` is ``"set"``, ``"add"``, ``"running"`` (the sum along the serial axes) or a reduction's kind."""
+    """Takes the value of `instruction` to memory, in one of four ways."""
 
     instruction: int
     access: Access
-    mode: str = "set"
-    accumulates: bool = False
-    """Whether a sum is added to what the memory holds."""
 
-    @property
-    def is_reduction(self) -> bool:
-        return self.mode not in ("set", "add", "running")
+
+@dataclass(frozen=True)
+class Write(Store):
+    """Replace the element."""
+
+
+@dataclass(frozen=True)
+class Accumulate(Store):
+    """Add to the element."""
+
+
+@dataclass(frozen=True)
+class ReduceStore(Store):
+    """Combine the values along the reduced axes."""
+
+    kind: str
+    """A key of `COMBINERS`."""
+    accumulates: bool = False
+    """Whether the result is added to what the memory holds."""
+
+
+@dataclass(frozen=True)
+class PrefixStore(Store):
+    """Write the sum so far along the serial axes."""
+
+
+def adds_to_memory(store: Store) -> bool:
+    return isinstance(store, Accumulate) or (isinstance(store, ReduceStore) and store.accumulates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +145,7 @@ class Kernel:
         axes = [axis for axis, size in enumerate(self.shape) if size != 1]
 
         accesses = [x.access for x in self.instructions if isinstance(x, Load)]
-        accesses += [store.access for store in self.stores if not store.is_reduction]
+        accesses += [store.access for store in self.stores if not isinstance(store, ReduceStore)]
 
         def suitability(axis: int) -> tuple[int, int, int]:
             strides = [access.strides[axis] for access in accesses if isinstance(access.source, Buffer)]

@@ -7,7 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from scanengine.graph.node import Node, Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Shape, Size
-from scanengine.lowering.kernel import Access, Apply, AxisKind, Kernel, Load, Lookup, Store
+from scanengine.lowering.kernel import (
+    Access,
+    Accumulate,
+    Apply,
+    AxisKind,
+    Kernel,
+    Load,
+    Lookup,
+    PrefixStore,
+    ReduceStore,
+    Store,
+    Write,
+)
 from scanengine.lowering.schedule import Task, full_shape
 from scanengine.lowering.views import Counting, View
 from scanengine.ops.elementwise import Elementwise
@@ -90,8 +102,10 @@ class _Fusion:
         return self._operand(passed_on, passed_on.shape)
 
 
-def _mode(node: Node) -> str:
-    return node.op.kind if isinstance(node.op, Reduce) else "add" if node.op == SetSlice(adds=True) else "set"
+def _store(node: Node, instruction: int, access: Access) -> Store:
+    if isinstance(node.op, Reduce):
+        return ReduceStore(instruction, access, node.op.kind)
+    return (Accumulate if node.op == SetSlice(adds=True) else Write)(instruction, access)
 
 
 def fused(task: Task, view_of: ViewOf, stored: Mapping[Value, View]) -> Kernel:
@@ -106,7 +120,7 @@ def fused(task: Task, view_of: ViewOf, stored: Mapping[Value, View]) -> Kernel:
             if isinstance(node.op, SetSlice):
                 view, shape = view.sliced(window_of(node)), full_shape(node)
             access = Access(view.source, view.offset, _strides_in(full_shape(node), shape, view.strides))
-            stores.append(Store(fusion.computed[value], access, _mode(node)))
+            stores.append(_store(node, fusion.computed[value], access))
     reduced = task.reduced or ()
     kinds = tuple(
         AxisKind.REDUCED if axis in reduced else AxisKind.PARALLEL for axis in range(len(task.grid))
@@ -115,15 +129,25 @@ def fused(task: Task, view_of: ViewOf, stored: Mapping[Value, View]) -> Kernel:
     return Kernel(task.grid, kinds, tuple(fusion.instructions), tuple(stores), origins)
 
 
-def copy(
-    source: View, target: View, origin: Origin, mode: str = "set", serial_axis: int | None = None
+def _moving(
+    source: View, store: Store, origin: Origin, shape: Shape, special: Mapping[int, AxisKind]
 ) -> Kernel:
-    kinds = tuple(
-        AxisKind.SERIAL if axis == serial_axis else AxisKind.PARALLEL for axis in range(len(target.shape))
-    )
-    return Kernel(
-        target.shape, kinds, (Load(_access(source)),), (Store(0, _access(target), mode),), (origin,)
-    )
+    kinds = tuple(special.get(axis, AxisKind.PARALLEL) for axis in range(len(shape)))
+    return Kernel(shape, kinds, (Load(_access(source)),), (store,), (origin,))
+
+
+def copy(source: View, target: View, origin: Origin) -> Kernel:
+    return _moving(source, Write(0, _access(target)), origin, target.shape, {})
+
+
+def cumsum(source: View, target: View, axis: int, origin: Origin) -> Kernel:
+    return _moving(source, PrefixStore(0, _access(target)), origin, target.shape, {axis: AxisKind.SERIAL})
+
+
+def reduce_rows(source: View, target: View, kind: str, origin: Origin) -> Kernel:
+    """`target` lacks the first axis of `source`."""
+    store = ReduceStore(0, Access(target.source, target.offset, (0, *target.strides)), kind)
+    return _moving(source, store, origin, source.shape, {0: AxisKind.REDUCED})
 
 
 def scatter(node: Node, view_of: ViewOf, target: View) -> Kernel:
@@ -139,8 +163,8 @@ def scatter(node: Node, view_of: ViewOf, target: View) -> Kernel:
         return len(loads) - 1
 
     strides, lookups = _indexed(target, axis, views, rank, load)
-    store = Store(
-        len(loads), Access(target.source, target.offset, strides, lookups), "add" if node.op.adds else "set"
+    store = (Accumulate if node.op.adds else Write)(
+        len(loads), Access(target.source, target.offset, strides, lookups)
     )
     may_meet = [axis <= each < axis + rank and strides[each] == 0 for each in range(part.ndim)]
     kinds = tuple(AxisKind.SERIAL if each else AxisKind.PARALLEL for each in may_meet)

@@ -156,7 +156,7 @@ def _computed(here: Block, node: Node) -> View:
             for part, window in zip(node.inputs, concat.windows(value), strict=True):
                 here.copy(here.view(part), target.sliced(window), node.origin)
         case RunningSum(axis):
-            here.emit(kernels.copy(here.view(node.inputs[0]), target, node.origin, "running", axis))
+            here.emit(kernels.cumsum(here.view(node.inputs[0]), target, axis, node.origin))
         case _:
             raise NotImplementedError(f"{node.op.label} has no lowering")
     return target

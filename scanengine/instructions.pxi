@@ -27,8 +27,9 @@ cpdef enum Opcode:
 cdef enum:  # the registers that have fixed places
     THREADS
     OWN_ADDRESS  # of the registers
-    LAST_POLL  # in microseconds
+    LAST_POLL  # in microseconds; INT64_MAX where nobody is to look for Ctrl-C
     BACKLOG    # the work since the last look at the clock, or since the host last waited for the GPU
+    GUARD      # the number of the guard that has fired, or a Status
     FIRST_FREE
 
 RESERVED_REGISTERS, OWN_ADDRESS_REGISTER = FIRST_FREE, OWN_ADDRESS

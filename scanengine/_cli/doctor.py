@@ -56,7 +56,6 @@ def _blas() -> str:
         describe = blas.library().scipy_openblas_get_config
     except (OSError, AttributeError) as error:
         raise RuntimeError(f"{error}; run `pip install --force-reinstall scipy-openblas32`") from None
-    describe.restype = ctypes.c_char_p
     return " ".join(describe().decode().split())
 
 

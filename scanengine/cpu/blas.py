@@ -6,11 +6,13 @@ import ctypes
 import functools
 import importlib.util
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from scanengine.graph.node import DType
+from scanengine.perform import limit_blas_callers
 
 _THREADS = "OPENBLAS_NUM_THREADS"
 
@@ -40,6 +42,9 @@ def library() -> ctypes.CDLL:
         with _starting_no_threads():
             blas = ctypes.CDLL(str(path))
         blas.scipy_openblas_set_num_threads(1)
+        blas.scipy_openblas_get_config.restype = ctypes.c_char_p
+        built_for = re.search(rb"MAX_THREADS=(\d+)", blas.scipy_openblas_get_config())
+        limit_blas_callers(int(built_for[1]) if built_for else 1)
         return blas
     raise RuntimeError("the BLAS is missing; install it with `pip install scipy-openblas32`")
 

@@ -40,21 +40,29 @@ cdef Gemm block_of(const Gemm* g, int64_t row, int64_t m, int64_t column, int64_
     return block
 
 
+cdef inline int64_t leading(int64_t rows, int64_t columns, int64_t stride, bint is_transposed) noexcept nogil:
+    """The stride of an axis of length 0 or 1 means nothing, but the BLAS checks it."""
+    if is_transposed:
+        rows, columns = columns, rows
+    return max(stride if rows > 1 else 0, columns, 1)
+
+
 cdef void call_blas(Gemm g, bint adds) noexcept nogil:
     cdef int a_order = NOT_TRANSPOSED + g.a_is_transposed, b_order = NOT_TRANSPOSED + g.b_is_transposed
-    # The stride of an axis of length 0 or 1 means nothing, but the BLAS checks it.
-    cdef int lda = max(g.a_stride, g.m if g.a_is_transposed else g.k, 1)
-    cdef int ldb = max(g.b_stride, g.k if g.b_is_transposed else g.n, 1)
-    cdef int ldc = max(g.c_stride if g.m > 1 else 0, g.n)
+    cdef int lda = leading(g.m, g.k, g.a_stride, g.a_is_transposed)
+    cdef int ldb = leading(g.k, g.n, g.b_stride, g.b_is_transposed)
+    cdef int ldc = leading(g.m, g.n, g.c_stride, False)
     cdef void* a = <void*><uintptr_t>g.a
     cdef void* b = <void*><uintptr_t>g.b
     cdef void* c = <void*><uintptr_t>g.c
+    se_enter_blas()
     if g.itemsize == 4:
         (<sgemm><uintptr_t>g.function)(
             ROW_MAJOR, a_order, b_order, g.m, g.n, g.k, 1, a, lda, b, ldb, adds, c, ldc)
     else:
         (<dgemm><uintptr_t>g.function)(
             ROW_MAJOR, a_order, b_order, g.m, g.n, g.k, 1, a, lda, b, ldb, adds, c, ldc)
+    se_leave_blas()
 
 
 cdef void multiply_part(const void* context, int part, int parts) noexcept nogil:
@@ -70,19 +78,34 @@ cdef void multiply_part(const void* context, int part, int parts) noexcept nogil
         call_blas(block_of(g, 0, g.m, first, length, 0, g.k), block.adds)
 
 
+cdef int64_t too_spread(const Gemm* g) noexcept nogil:
+    """The length of an axis whose stride is beyond the BLAS, or 0. Such an axis is taken a line at a time."""
+    cdef int64_t a = g.k if g.a_is_transposed else g.m, b = g.n if g.b_is_transposed else g.k
+    if a > 1 and g.a_stride > INT32_MAX:
+        return a
+    if b > 1 and g.b_stride > INT32_MAX:
+        return b
+    return g.m if g.m > 1 and g.c_stride > INT32_MAX else 0
+
+
+def limit_blas_callers(int count):
+    global se_blas_callers
+    se_blas_callers = count
+
+
 cdef int multiply(const Gemm* g, int64_t* r, bint adds=False) except -1 nogil:
-    """Halve the longest side until a block is one round's work. That also fits it to the BLAS's 32 bits."""
-    if max(g.a_stride, g.b_stride, g.c_stride) >= <int64_t>1 << 31:
-        with gil:
-            raise ValueError("a matrix whose rows lie 2**31 or more elements apart is beyond the BLAS")
+    """Halve the longest side until a block is one round's work, and fits the BLAS's 32 bits."""
     if g.m == 0 or g.n == 0:
         return 0
     cdef GemmBlock block = GemmBlock(g[0], adds)
     cdef int64_t longest = max(g.m, g.n, g.k), half = longest // (2 * GEMM_ALIGNMENT) * GEMM_ALIGNMENT
-    cdef int threads = parts_for(<double>g.m * g.n * g.k, GEMM_GRAIN, r[THREADS])
+    cdef int threads = parts_for(<double>g.m * g.n * g.k, GEMM_GRAIN, min(r[THREADS], se_blas_callers))
     # A thin product is bound by memory: an element that it moves costs some tens of multiplications.
     cdef double cost = <double>g.m * g.n * g.k + 64 * (<double>g.m * g.n + <double>(g.m + g.n) * g.k)
-    if cost <= <double>GEMM_ROUND * min(threads, max(g.m, g.n) // GEMM_ALIGNMENT + 1) and longest < 1 << 30:
+    cdef int64_t spread = too_spread(g)
+    if spread:
+        longest, half = spread, spread // 2
+    elif cost <= <double>GEMM_ROUND * min(threads, max(g.m, g.n) // GEMM_ALIGNMENT + 1) and longest < 1 << 30:
         se_parallel(multiply_part, &block, threads)
         return poll(r)
     cdef Gemm first, second

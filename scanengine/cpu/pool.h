@@ -35,6 +35,19 @@ static se_worker se_workers[SE_MAX_THREADS];
 static int se_started = 1; /* the caller counts as worker 0 */
 static atomic_flag se_is_busy = ATOMIC_FLAG_INIT;
 
+/* OpenBLAS has buffers for only so many callers at once, whichever pool or program their threads are from. */
+static int se_blas_callers = 1;
+static atomic_int se_in_blas;
+
+static void se_enter_blas(void) {
+    for (int inside = atomic_load(&se_in_blas);;) {
+        if (inside >= se_blas_callers) sched_yield(), inside = atomic_load(&se_in_blas);
+        else if (atomic_compare_exchange_weak(&se_in_blas, &inside, inside + 1)) return;
+    }
+}
+
+static void se_leave_blas(void) { atomic_fetch_sub(&se_in_blas, 1); }
+
 static double se_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -93,6 +106,7 @@ static void *se_work(void *argument) {
 
 static void se_forget_workers(void) { /* a child of fork has none of them */
     se_started = 1;
+    atomic_store(&se_in_blas, 0);
     atomic_flag_clear(&se_is_busy);
 }
 

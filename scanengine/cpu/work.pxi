@@ -135,7 +135,5 @@ cdef int64_t run_steps(const Steps* loop, int64_t* r) except -1 nogil:
             stride *= min(RANGE_SECONDS / max(se_now() - began, 1e-9), 16)
         if began or loop.steps > fitting / 64:
             poll(r)
-    if span.status >= 0:
-        with gil:
-            raise Stopped(span.status)
+    r[GUARD] = span.status
     return span.end * loop.kernels

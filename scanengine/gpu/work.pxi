@@ -155,9 +155,7 @@ cdef int64_t run_ranges(const Ranges* loop, int64_t* r) except -1 nogil:
         elif r[loop.end] < loop.steps:
             wait_for_device()
         poll(r)
-    if status >= 0:
-        with gil:
-            raise Stopped(status)
+    r[GUARD] = status
     return launches
 
 

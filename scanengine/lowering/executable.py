@@ -10,7 +10,7 @@ from typing import Any
 from scanengine._dump import dump
 from scanengine.graph.node import Array
 from scanengine.graph.origin import Origin
-from scanengine.graph.sizes import Atom, Dim, Substitution
+from scanengine.graph.sizes import Atom, Dim, Shape, Substitution
 from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.backend import BufferRecord, Outcome, OutOfMemory, buffer_record
 from scanengine.lowering.explain import describe_buffers, describe_statements
@@ -49,7 +49,7 @@ class CompiledProgram(ABC):
                 assembler.registers[assembler.register(buffer.address)] = address
                 self._constants.append(owner)
         self._memory = memory
-        self._bytecode = Bytecode(
+        self.bytecode = Bytecode(
             inputs=[assembler.register(buffer.address) for buffer in inputs],
             mirrors=[
                 assembler.register(assembler.mirrors[b]) if b in assembler.mirrors else -1 for b in inputs
@@ -71,11 +71,15 @@ class CompiledProgram(ABC):
     def strategy(self, loop: Loop) -> str:
         """How the device runs `loop`, for `explain`."""
 
+    def result_shapes(self, dims: Mapping[Atom, int]) -> list[Shape]:
+        known = Substitution(dims)
+        return [known.shape(view.shape) for view in self._program.results]
+
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(self._bytecode, self._memory)
+            workspace = Workspace(self.bytecode, self._memory)
         try:
             results = workspace.run(arrays, dims)
         except Stopped as stop:

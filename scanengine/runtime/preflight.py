@@ -43,10 +43,10 @@ class Preflight:
         assert computation.token is not None
         read = set(ancestors([computation.token]))
         inputs = {at: x for at, x in enumerate(computation.inputs) if x.node in read and not x.is_float}
-        self._positions = list(inputs)
+        self.positions = list(inputs)
         self._resident = host.resident
-        self._executable = host.compile(Computation(tuple(inputs.values()), computation.token, ()), settings)
+        self.executable = host.compile(Computation(tuple(inputs.values()), computation.token, ()), settings)
 
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> None:
         """Raises the `Fault` of the first guard that fires."""
-        self._executable.run([self._resident(arrays[at]) for at in self._positions], dims)
+        self.executable.run([self._resident(arrays[at]) for at in self.positions], dims)

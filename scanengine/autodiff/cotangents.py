@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from scanengine.graph.node import Value
-from scanengine.ops.elementwise import add, cast
+from scanengine.ops.elementwise import accumulate, cast
 from scanengine.ops.movement import assume, zeros_like
 from scanengine.ops.predicates import Branch, Flags, Path, common, simplest
 
@@ -70,7 +70,7 @@ class Cotangent:
 
     def value(self, within: Path = ()) -> Value:
         """The sum, to be read only on the path `within`."""
-        return cast(self.total(within), self._of.dtype)
+        return cast(self.total(within), self._of.dtype, is_relaxed=True)
 
     def total(self, within: Path = ()) -> Value:
         """The same, in the dtype of `start`."""
@@ -100,7 +100,7 @@ class Cotangent:
     def _sum(self, total: Value | None, parts: Sequence[Value | Update]) -> Value:
         for part in parts:
             if isinstance(part, Value):
-                total = part if total is None else add(total, cast(part, total.dtype))
+                total = part if total is None else accumulate(total, part)
         total = total or zeros_like(self._of)
         for part in parts:
             if not isinstance(part, Value):

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, overload
 
+from scanengine.autodiff.forward import push_forward
 from scanengine.autodiff.held import held_values
 from scanengine.autodiff.reverse import connected, pull_back
-from scanengine.graph.node import Value, apply
-from scanengine.ops.annotations import ClipGradient, mention, stop_gradient
+from scanengine.graph.node import Value
+from scanengine.ops.annotations import mention, stop_gradient
+from scanengine.ops.custom import clip_gradient
 from scanengine.ops.elementwise import add, cast
 from scanengine.ops.movement import assume, full
 from scanengine.shapecheck.faults import Code
@@ -75,6 +77,13 @@ class Request:
             terms = [cast(term, x.dtype) for value in values if (term := found.get(value))]
             totals.append(reduce(add, terms) if terms else None)
         return totals
+
+    def pushed_forward(self, tangents: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+        """The tangent of each result, given one for each target."""
+        pairs = zip(self._occurrences, tangents, strict=True)
+        seeds = {x: cast(tangent, x.dtype) for values, tangent in pairs if values[0].is_float for x in values}
+        found = push_forward({x: seeds[x] for x in seeds if x.is_float}, results, self._constants)
+        return [tangent or zero_derivative(x) for x, tangent in zip(results, found, strict=True)]
 
     def pulled_back(self, seeds: Sequence[tuple[Value, Value]]) -> list[Value]:
         found = self.cotangents(seeds)
@@ -161,4 +170,4 @@ def grad_clip(x: TensorLike, low: float, high: float) -> TensorVariable:
         raise TypeError("the bounds of grad_clip must be numbers, not variables")
     if not low <= high:
         raise ValueError(f"grad_clip needs low <= high, but got {low} and {high}")
-    return TensorVariable(apply(ClipGradient(float(low), float(high)), [to_value(x)]))
+    return TensorVariable(clip_gradient(to_value(x), float(low), float(high)))

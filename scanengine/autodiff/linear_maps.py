@@ -1,19 +1,17 @@
-"""Whole derivatives, and their products with a direction, from `pull_back` alone."""
+"""Whole derivatives, and their products with a direction."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scanengine.autodiff.gradients import Request, grad, like, variables_in, zero_derivative
-from scanengine.autodiff.residuals import with_residuals
-from scanengine.autodiff.reverse import pull_back
+from scanengine.autodiff.gradients import Request, grad, like, variables_in
 from scanengine.graph.node import Scope, Value
 from scanengine.graph.sizes import product
-from scanengine.ops.annotations import alias, mention
+from scanengine.ops.annotations import mention
 from scanengine.ops.elementwise import cast, elementwise
 from scanengine.ops.leaves import iota, step_parameter
-from scanengine.ops.movement import assume, reshape, zeros_like
+from scanengine.ops.movement import assume, reshape
 from scanengine.ops.scan import Scan, Stack
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
@@ -44,7 +42,7 @@ def jacobian(
     one_hot = reshape(cast(elementwise("equal", iota(count), step), value.dtype), value.shape)
     rows = request.pulled_back([(value, one_hot)])
     loop = Scan(step, count, stacks=tuple(map(Stack, rows)), name="jacobian")
-    stacked = with_residuals(loop).run().stacked
+    stacked = loop.run().stacked
     whole = (reshape(each, value.shape + row.shape) for each, row in zip(stacked, rows, strict=False))
     return request.answer(list(whole), [value])
 
@@ -87,18 +85,8 @@ def pushforward(y: Any, wrt: Any, tangents: Any, *, disconnected_inputs: str = "
             f"pushforward got {len(directions)} tangent(s) for {len(request.targets)} variable(s)"
         )
     moves = [_tangent(x, as_tensor(given)) for x, given in zip(request.targets, directions, strict=True)]
-
-    # A cotangent pulled back is linear in its seed, with the transposed Jacobian. Pull back through that.
-    seeds = [alias(zeros_like(result)) for result in results]
-    cotangents = request.cotangents(list(zip(results, seeds, strict=True)))
-    changes = pull_back([(g, move) for g, move in zip(cotangents, moves, strict=True) if g], seeds)
-    return like(
-        y,
-        [
-            TensorVariable(mention(change or zero_derivative(result), [*results, *moves]))
-            for change, result in zip(changes, results, strict=True)
-        ],
-    )
+    changes = request.pushed_forward(moves, results)
+    return like(y, [TensorVariable(mention(change, [*results, *moves])) for change in changes])
 
 
 def _tangent(x: Value, given: TensorVariable) -> Value:

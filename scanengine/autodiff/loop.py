@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from scanengine.autodiff.cotangents import Cotangent, Update
-from scanengine.autodiff.residuals import residual_in, with_residuals
 from scanengine.graph.dtypes import BOOL, compute_dtype
 from scanengine.graph.node import Node, Scope, Value, scalars_in, varies
 from scanengine.graph.sizes import Size, at_most, less, minimum
 from scanengine.ops.annotations import alias, unannotated
 from scanengine.ops.control import cond
-from scanengine.ops.elementwise import add, cast, multiply, where
+from scanengine.ops.elementwise import accumulate, add, cast, multiply, where
 from scanengine.ops.gather import Scatter
 from scanengine.ops.leaves import constant, from_size, parameter, step_parameter
 from scanengine.ops.movement import assume, full, is_filled_with, reshape, zeros_like
 from scanengine.ops.predicates import Branch, Flags, Path, has_steps, simplest
 from scanengine.ops.reduce import reduce
+from scanengine.ops.residuals import residual_in
 from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
 from scanengine.ops.segments import body_rebuilder, in_segments
 from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice, whole
@@ -72,7 +72,7 @@ def loop_vjp(
         if cotangent := given.get(stacked):
             carry = next((c for c in loop.carries if c.next is stack.value and not loop.reverse), None)
             if carry is not None and (last := _only_last_row(cotangent)):
-                of_finals[carry] = add(of_finals[carry], last) if carry in of_finals else last
+                of_finals[carry] = accumulate(of_finals[carry], last) if carry in of_finals else last
             else:
                 of_stacks.append((stack.value, cotangent))
                 if loop.owns(result := unannotated(stack.value)):  # it is stored anyway
@@ -162,8 +162,9 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
         reverse=not loop.reverse,
         name=loop.name,
         may_stack=loop.may_stack,
+        is_gradient=True,
     )
-    finals, stacked, _ = with_residuals(backward).run()
+    finals, stacked, _ = backward.run()
     final_of = dict(zip(backward.carries, finals, strict=True))
     for x, carry in zip(totals, sums, strict=True):
         if live[x] in ever:
@@ -227,7 +228,7 @@ def _through_segments(problem: _Problem, steps: int, into: Cotangents, pull_back
     )
     plain = plain.rebuilt(body_rebuilder(plain, {x: own[x] for x in loop.invariants if x in own}))
 
-    finals = with_residuals(in_segments(plain, steps, with_residuals)).run().finals
+    finals = in_segments(replace(plain, is_gradient=True, owes_residuals=True), steps).run().finals
     seeds = [
         (final, problem.of_finals[c])
         for c, final in zip(loop.carries, finals, strict=False)

@@ -11,15 +11,17 @@ from scanengine.graph.origin import inherit
 from scanengine.graph.walk import block, reachable, reversed_edges
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.control import Cond
+from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.dataflow import Sources, influences
 from scanengine.ops.elementwise import Elementwise, cast
-from scanengine.ops.gather import Gather
+from scanengine.ops.exchange import AllSum
+from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Parameter
-from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, assume, reshape
+from scanengine.ops.movement import Assume, Linear, Reshape, assume, reshape
 from scanengine.ops.predicates import Branch, Flags
-from scanengine.ops.reduce import Reduce, RunningSum
+from scanengine.ops.reduce import Reduce
 from scanengine.ops.scan import Scan
-from scanengine.ops.slices import Concat, SetSlice, Slice
+from scanengine.ops.slices import Slice
 
 
 def connected(results: Iterable[Value], constants: Collection[Value] = ()) -> set[Value]:
@@ -30,6 +32,19 @@ def connected(results: Iterable[Value], constants: Collection[Value] = ()) -> se
 
 def _influences(nodes: Sequence[Node], constants: Collection[Value]) -> Sources:
     return {value: sources for value, sources in influences(nodes).items() if value not in constants}
+
+
+def active_values(
+    nodes: Sequence[Node], results: Iterable[Value], targets: Iterable[Value], constants: Collection[Value]
+) -> set[Value]:
+    """The floats on a path through `nodes` from one of `targets` to one of `results`."""
+    edges: Sources = {
+        value: [source for source in sources if source.is_float]
+        for value, sources in _influences(nodes, constants).items()
+        if value.is_float
+    }
+    downstream = reachable(targets, reversed_edges(edges))
+    return reachable(results, edges) & downstream
 
 
 def pull_back(
@@ -56,13 +71,7 @@ def cotangents_of(
     """`pull_back`, with the terms still apart. Those of a target in `starts` add to a running total."""
     roots = [value for value, _ in seeds]
     nodes = block(roots, scope)
-    edges: Sources = {
-        value: [source for source in sources if source.is_float]
-        for value, sources in _influences(nodes, constants).items()
-        if value.is_float
-    }
-    downstream = reachable(targets, reversed_edges(edges))
-    sweep = _Sweep(reachable(roots, edges) & downstream)
+    sweep = _Sweep(active_values(nodes, roots, targets, constants))
     for value, start in (starts or {}).items():
         sweep[value].start = start
     for value, cotangent in seeds:
@@ -96,6 +105,13 @@ class _Sweep(dict[Value, Cotangent]):
             path = where_live(given.values(), self._flags)
             values = {x: cotangent.value(path) for x, cotangent in given.items()}
             loop_vjp(node, values, path, self.active, self, cotangents_of)
+            return
+        if len(node.outputs) > 1 or isinstance(node.op, CustomDerivative):
+            path = where_live(given.values(), self._flags)
+            parts = node.op.joint_vjp(node, {x: cotangent.value(path) for x, cotangent in given.items()})
+            for x, term in zip(node.inputs, parts, strict=True):
+                if term is not None and x in self.active:
+                    self[x].add(term, path)
             return
         [(result, cotangent)] = given.items()
         if cotangent.is_sparse and _keeps_elements(node):
@@ -151,6 +167,6 @@ def _reads_only_shapes(node: Node) -> bool:
             return function in ("add", "subtract", "negative", "cast")
         case Reduce(kind):
             return kind == "sum"
-        case Broadcast() | Concat() | RunningSum() | SetSlice() | Slice() | Transpose():
-            return True
+        case Linear():  # whose indices may be known only where the forward pass ran
+            return not isinstance(node.op, Gather | Scatter | AllSum)
     return _keeps_elements(node)

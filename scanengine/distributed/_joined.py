@@ -9,13 +9,12 @@ from scanengine.autodiff.gradients import zero_derivative
 from scanengine.autodiff.reverse import connected, pull_back
 from scanengine.distributed._roles import loss_value, values_of
 from scanengine.distributed._sums import average
-from scanengine.graph.node import apply
-from scanengine.ops.annotations import GivenGradient, RefuseGradient
+from scanengine.ops.custom import refuse_gradient, with_gradients
 from scanengine.ops.movement import full
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable
 
-_ONLY_ONCE = RefuseGradient(
+_ONLY_ONCE = (
     "the gradient of a loss that is joined over ranks cannot be differentiated again; "
     "put the gradient of this rank's loss into that loss, and join it afterwards"
 )
@@ -40,5 +39,5 @@ def joined(loss: TensorVariable, params: Iterable[TensorVariable], weight: Any =
     gradients = [TensorVariable(each or zero_derivative(x)) for each, x in zip(found, targets, strict=True)]
     mean, *slopes = average([loss, *gradients[: len(packed)]], weight)
     slopes += [average(each, weight) for each in gradients[len(packed) :]]
-    marked = [apply(_ONLY_ONCE, [each._value]) for each in slopes]
-    return TensorVariable(apply(GivenGradient(), [mean._value, *targets, *marked]))
+    marked = [refuse_gradient(each._value, [each._value], _ONLY_ONCE) for each in slopes]
+    return TensorVariable(with_gradients(mean._value, targets, marked))

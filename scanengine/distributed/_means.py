@@ -103,8 +103,8 @@ class _Forms(dict[Value, _Form | None]):
                 results = loop.step_results()[: len(loop.carries) + len(loop.stacks)]
                 form = self.get(results[value.index], _Form()) if value.index < len(results) else _Form()
                 return None if form is None or any(map(loop.encloses, form.scalars)) else form
-            case Annotation() | Broadcast() | Reshape() | Slice() | Transpose() | RunningSum(), [x, *_]:
-                return self[x]
+            case Annotation() | Broadcast() | Reshape() | Slice() | Transpose() | RunningSum(), inputs:
+                return self[inputs[value.index]]
             case Reduce("sum") | Elementwise("cast" | "negative") | Gather(), [x, *_]:
                 return self.get(x, _Form())
             case Elementwise("multiply") | MatMul(), [a, b]:

@@ -77,5 +77,5 @@ def _first_alike(root: Value) -> dict[Value, Value]:
         inputs = tuple(first[x] for x in node.inputs)
         for x in node.outputs:
             key = (x if isinstance(node.op, Parameter) else node.op, x.index, inputs, node.sizes)
-            first[x] = inputs[0] if isinstance(node.op, Annotation) else seen.setdefault(key, x)
+            first[x] = inputs[x.index] if isinstance(node.op, Annotation) else seen.setdefault(key, x)
     return first

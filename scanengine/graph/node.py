@@ -6,6 +6,11 @@ Note [Open bodies]
     Whatever else it reads lies outside. So work that a rewrite makes invariant has left the
     loop at once, and a size means the same thing on both sides of the boundary.
 
+Note [Rules]
+    An op keeps its rules together: `infer`, `evaluate`, `vjp`, `jvp`, `batch` and `source_axes`.
+    None has a quiet default. Control flow is the exception: the rules of a loop or a branch
+    transform other nodes, so they lie with the transformations.
+
 Note [Trusting ops]
     Primitives assume that sizes agree and check nothing. The functions of ``scanengine.tensor``
     state their demands as `Require` nodes, because only they know the operands as written.
@@ -15,7 +20,7 @@ Note [Trusting ops]
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -55,12 +60,35 @@ class Op:
         """The type of the result, or a list of them."""
         raise NotImplementedError(type(self).__name__)
 
-    def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
-        """The result in NumPy. Leaves and control flow are the interpreter's business instead."""
+    def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array | list[Array]:
+        """The result in NumPy, or a list of them. Inputs and control flow are the interpreter's business."""
         raise NotImplementedError(type(self).__name__)
 
     def vjp(self, cotangent: Value, result: Value) -> Sequence[Value | None]:
         """A cotangent for each input of `result`, or None where nothing flows back."""
+        raise NotImplementedError(type(self).__name__)
+
+    def joint_vjp(self, node: Node, cotangents: Mapping[Value, Value]) -> Sequence[Value | None]:
+        """`vjp`, given the cotangents of some results. An op with several float results defines it."""
+        [(result, cotangent)] = cotangents.items()
+        return self.vjp(cotangent, result)
+
+    def jvp(self, result: Value, *tangents: Value | None) -> Value | None:
+        """The tangent of a float `result`, from those of the inputs. None is zero, and not all are."""
+        raise NotImplementedError(type(self).__name__)
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value | Sequence[Value]:
+        """The results for `count` members at once, along a new first axis.
+
+        Each input has that axis too: of length `count`, or of a literal 1 if the members share it.
+        """
+        raise NotImplementedError(type(self).__name__)
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        """The inverse of `batch`: by position, the inputs that run along `axis` of `result`, and their axes.
+
+        None unless each position along it is made from that same position of theirs alone.
+        """
         raise NotImplementedError(type(self).__name__)
 
     def differentiable_inputs(self, node: Node) -> Sequence[Value]:

@@ -46,6 +46,12 @@ class Rebuilder:
                     self.bind(old, new)
         return self.values(roots)
 
+    def run_inside(self, roots: Iterable[Value], enter: Callable[[Value], bool]) -> None:
+        """`run`, on just what `enter` admits: a body whose parameters are bound, which must all be copied."""
+        outer, self._enter = self._enter, enter
+        self.run(roots)
+        self._enter = outer
+
     def visit(self, node: Node) -> Sequence[Value | None]:
         """The new results of `node`. None stands for one that nothing reads."""
         rebuilt = node.op.rebuild(node, self)

@@ -53,7 +53,7 @@ def loop_function(loop: Loop, target: Target, failing: Failing) -> ir.Function:
         out.finish(),
         scratch=frozenset(loop.scratch),
         private=tiling is not None,
-        flushes_subnormals=loop.origin.backward,
+        flushes_subnormals=loop.is_gradient,
     )
 
 

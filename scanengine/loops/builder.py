@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from scanengine.autodiff.residuals import with_residuals
 from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Node, Scope, Value, scalars_in, varies, watermark
 from scanengine.graph.printing import titled
@@ -19,7 +18,7 @@ from scanengine.loops.protocol import Returned, Tapped, Updates
 from scanengine.loops.sequences import checked_length, tap_sources
 from scanengine.loops.settling import Kinds, settle
 from scanengine.loops.states import Kind, State, as_state
-from scanengine.ops.annotations import Annotation, Require, mention
+from scanengine.ops.annotations import Require, inputs_read, mention
 from scanengine.ops.elementwise import cast
 from scanengine.ops.gather import take_row
 from scanengine.ops.leaves import from_size, parameter, step_parameter
@@ -81,7 +80,7 @@ def build_loop(step: Step, spec: LoopSpec) -> Built:
     trace, returned = settle(starts, attempt)
     with tracing(trace.traced):
         loop = trace.close(returned)
-    finals, stacked, steps = with_residuals(loop).run()
+    finals, stacked, steps = loop.run()
 
     def shown(value: Value, *, weak: bool = False) -> TensorVariable:
         return TensorVariable(mention(value, [counted]), weak=weak)
@@ -94,7 +93,7 @@ def build_loop(step: Step, spec: LoopSpec) -> Built:
     updates = Updates(
         zip(returned.updates, map(shown, finals[len(finals) - len(returned.updates) :]), strict=True)
     )
-    return Built([shown(value) for value in stacked[: len(returned.outputs)]], newest, updates)
+    return Built([shown(value) for value in stacked], newest, updates)
 
 
 class _Trace:
@@ -162,9 +161,7 @@ class _Trace:
         if (listed := self.spec.listed) is None:
             return
         nodes = ancestors(loop.step_results(), lambda value: value not in listed)
-        reads = {
-            x: n.inputs[:1] if isinstance(n.op, Annotation) else n.inputs for n in nodes for x in n.outputs
-        }
+        reads = {x: inputs_read(node) for node in nodes for x in node.outputs}
         for value in reachable(loop.step_results(), reads) - listed:
             if (storage := storage_of(value)) and storage.default_update is None:
                 title = f"shared variable `{value.name}`" if value.name else f"the shared variable {value!r}"

@@ -5,14 +5,12 @@ from __future__ import annotations
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Shape, Size
 from scanengine.lowering.schedule import VIEWS, without_ones
-from scanengine.ops.elementwise import Elementwise
+from scanengine.ops.control import Cond, Guard
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Iota
-from scanengine.ops.movement import Broadcast, Reshape, Transpose, repeated_axes
+from scanengine.ops.movement import Broadcast, Reshape, repeated_axes
 from scanengine.ops.product import MatMul
-from scanengine.ops.reduce import Reduce, RunningSum
 from scanengine.ops.scan import Scan
-from scanengine.ops.slices import Concat, SetSlice, Slice, Span, window_of
 
 
 def batch_axes(loop: Scan) -> Shape:
@@ -78,37 +76,24 @@ def _counts_rows(index: Value) -> bool:
 
 def _keeps_items_apart(node: Node, end: int, loop: Scan, private: set[Value]) -> bool:
     """The first `end` axes of the result are the batch."""
-    leading = node.outputs[0].shape[:end]
+    result = node.outputs[0]
+    leading = result.shape[:end]
     is_aligned = all(x.shape[:end] == leading for x in node.inputs if x in private)
     match node.op:
-        case Elementwise():
-            return is_aligned
+        case Scan() | Cond() | Guard():
+            return False
         case Reshape():
             return _batch_end(node.inputs[0], without_ones(leading)) > 0
-        case Transpose(axes):
-            return axes[:end] == tuple(range(end))
-        case Broadcast():
-            return not any(repeated_axes(node.outputs[0])[:end])
-        case Slice() | SetSlice():
-            return (
-                window_of(node)[:end] == tuple(Span(0, n) for n in node.inputs[0].shape[:end]) and is_aligned
-            )
-        case Reduce():
-            return node.inputs[0].shape[:end] == leading
-        case RunningSum(axis) | Concat(axis):
-            return axis >= end
-        case MatMul():
-            return end == 1 and node.inputs[1].ndim == 2 and not loop.owns(node.inputs[1])
+        case MatMul() if end != 1 or result.ndim != 2 or loop.owns(node.inputs[1]):
+            return False  # a tile takes rows of one product with fixed weights
         case Scatter(0) if end == 1 and _counts_rows(node.inputs[2]):
             return node.inputs[2].shape[0] == leading[0] and is_aligned
         case Gather(0) if end == 1 and _counts_rows(node.inputs[1]) and node.inputs[0].shape[0] == leading[0]:
             return is_aligned
-        case Gather(axis) if axis < end:
-            return (
-                node.inputs[0] not in private
-                and (axis == 0 or private.isdisjoint(node.inputs))
-                and is_aligned
-            )
-        case Gather():
-            return private.isdisjoint(node.inputs[1:])
-    return False
+        case Scatter():
+            return False
+    own = [at for at, x in enumerate(node.inputs) if x in private]
+    sources = ((axis, node.op.source_axes(result, axis)) for axis in range(end) if leading[axis] != 1)
+    return is_aligned and all(
+        found is not None and all(found.get(at) == axis for at in own) for axis, found in sources
+    )

@@ -180,7 +180,8 @@ class _LoopLowering:
         if loop.stop is None:
             step, batch = _atom(self.step), batch_axes(loop)
             rows = batch_rows(loop, batch)
-            outside.emit(Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch))
+            whole = Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch)
+            outside.emit(replace(whole, is_gradient=loop.is_gradient))
             return
         first, offset, done = Variable(), Variable(), _atom(self.steps)
         body = [Assign(_atom(self.step), first.size + offset.size), *body, Assign(done, self.step + 1)]

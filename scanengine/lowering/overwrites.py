@@ -17,7 +17,7 @@ from scanengine.ops.regions import Regions
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import SetSlice, Slice
 from scanengine.ops.updates import updated_in_place
-from scanengine.passes.over_time import VIEWS
+from scanengine.passes.time_batching import VIEWS
 
 
 class Overwrites:

@@ -111,6 +111,8 @@ class Loop:
     """If set, the first axis of all the body's work has this length, and its positions never meet."""
     batch: Shape = ()
     """The same for as many leading axes as it holds for. Axes of 1 are left out, and may come anywhere."""
+    is_gradient: bool = False
+    """Whether it may flush subnormal numbers to zero."""
 
     def position(self, done: Size) -> Size:
         """The counter's value after `done` steps."""

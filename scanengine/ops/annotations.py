@@ -1,4 +1,4 @@
-"""Ops that pass their first input on unchanged, and tell the checker or `grad` something.
+"""Ops that pass their first inputs on unchanged, and tell the checker or `grad` something.
 
 They record the program as it was written, and the first pass removes them all.
 """
@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 
 from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size
-from scanengine.ops.elementwise import cast, elementwise, multiply
 
 
 @dataclass(frozen=True)
@@ -21,19 +20,28 @@ class Annotation(Op):
     is_note: ClassVar[bool] = True
     """Whether only the checker needs it, and `grad` does not."""
 
-    def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
+    def infer(self, sizes: Shape, *inputs: Value) -> TensorType | list[TensorType]:
         return inputs[0].type
 
-    def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
+    def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array | list[Array]:
         return inputs[0]
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
         return [cotangent, *[None] * (len(result.inputs) - 1)]
 
+    def jvp(self, result: Value, *tangents: Value | None) -> Value | None:
+        return tangents[0]
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value | Sequence[Value]:
+        return inputs[0]  # batching comes after checks and derivatives
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int]:
+        return {result.index: axis}
+
     def differentiable_inputs(self, node: Node) -> Sequence[Value]:
         return node.inputs[:1]
 
-    def as_size(self, sizes: Shape, *inputs: Value) -> Size:
+    def as_size(self, sizes: Shape, *inputs: Value) -> Size | None:
         return inputs[0].as_size()
 
 
@@ -70,39 +78,6 @@ class StopGradient(Annotation):
         return ()
 
 
-@dataclass(frozen=True)
-class ClipGradient(Annotation):
-    low: float
-    high: float
-    is_note = False
-
-    def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
-        return [elementwise("minimum", elementwise("maximum", cotangent, self.low), self.high)]
-
-
-@dataclass(frozen=True)
-class GivenGradient(Annotation):
-    """Marks a scalar. The further inputs are some values, and then its gradient for each of them."""
-
-    is_note = False
-
-    def differentiable_inputs(self, node: Node) -> Sequence[Value]:
-        return node.inputs[1 : 1 + len(node.inputs) // 2]
-
-    def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
-        slopes = result.inputs[1 + len(result.inputs) // 2 :]
-        return [None, *(multiply(cast(cotangent, x.dtype), x) for x in slopes), *[None] * len(slopes)]
-
-
-@dataclass(frozen=True)
-class RefuseGradient(Annotation):
-    reason: str
-    is_note = False
-
-    def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
-        raise ValueError(self.reason)
-
-
 def alias(x: Value) -> Value:
     """`x` as a value of its own, which `grad` and substitution can tell from `x`."""
     return apply(Annotation(), [x])
@@ -118,7 +93,16 @@ def stop_gradient(x: Value) -> Value:
     return apply(StopGradient(), [x])
 
 
+def passed_on(x: Value) -> Value:
+    """The input that `x`, a result of an annotation, equals."""
+    return x.inputs[x.index]
+
+
+def inputs_read(node: Node) -> Sequence[Value]:
+    return node.inputs[: len(node.outputs)] if isinstance(node.op, Annotation) else node.inputs
+
+
 def unannotated(x: Value) -> Value:
     while isinstance(x.op, Annotation):
-        x = x.inputs[0]
+        x = passed_on(x)
     return x

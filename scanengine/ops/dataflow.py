@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.walk import ancestors
-from scanengine.ops.annotations import Annotation
+from scanengine.ops.annotations import Annotation, passed_on
 from scanengine.ops.leaves import Parameter
 from scanengine.ops.scan import Scan
 
@@ -27,7 +27,8 @@ def needs(roots: Iterable[Value]) -> Sources:
             for value, origins in _loop_edges(loop, node):
                 sources[value] = (*origins, *pace, *scalars_in(value.shape))
         elif not isinstance(node.op, Parameter):
-            sources[node.outputs[0]] = node.inputs[:1] if isinstance(node.op, Annotation) else node.operands
+            for x in node.outputs:
+                sources[x] = [passed_on(x)] if isinstance(node.op, Annotation) else node.operands
     return sources
 
 
@@ -41,7 +42,7 @@ def influences(nodes: Iterable[Node]) -> Sources:
             sources.update(_loop_edges(node.op, node))
             pending += node.op.nodes
         elif not isinstance(node.op, Parameter):
-            sources[node.outputs[0]] = node.op.differentiable_inputs(node)
+            sources.update(dict.fromkeys(node.outputs, node.op.differentiable_inputs(node)))
     return sources
 
 

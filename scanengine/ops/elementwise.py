@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size
 from scanengine.ops.leaves import constant
 from scanengine.ops.movement import assume, broadcast, with_rank
-from scanengine.ops.scalar_functions import FUNCTIONS, Term
+from scanengine.ops.scalar_functions import FUNCTIONS, Partials, Term
 
 working_dtype = compute_dtype
 _MAX_TERMS = 8
@@ -38,6 +39,8 @@ class Elementwise(Op):
 
     function: str
     dtype: DType
+    is_relaxed: bool = field(default=False, compare=False)
+    """For a sum or a cast of cotangents: passes may drop the sign of a zero, and round later."""
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(self.dtype, common_shape([x.shape for x in inputs]))
@@ -49,16 +52,32 @@ class Elementwise(Op):
         return np.asarray(FUNCTIONS[self.function].evaluate(*widened), self.dtype)
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value | None]:
-        derivative = FUNCTIONS[self.function].derivative
-        if derivative is None:
+        return [
+            cast(_sum_to(partial.value, result.shape, x.shape), x.dtype, is_relaxed=True)
+            if partial and x.is_float
+            else None
+            for partial, x in zip(self._partials(cotangent, result), result.inputs, strict=True)
+        ]
+
+    def jvp(self, result: Value, *tangents: Value | None) -> Value | None:
+        if self.function == "where":
+            return where(result.inputs[0], tangents[1] or 0, tangents[2] or 0)
+        terms = [x.value for at, t in enumerate(tangents) if t and (x := self._partials(t, result)[at])]
+        return broadcast(cast(functools.reduce(add, terms), self.dtype), result.shape) if terms else None
+
+    def _partials(self, factor: Value, result: Value) -> Partials:
+        """`factor` times the slope in each input."""
+        if (derivative := FUNCTIONS[self.function].derivative) is None:
             return [None] * len(result.inputs)
         # In a dtype for storage, a derivative is rounded once, not after each of its operations.
-        terms = [_term(cast(x, compute_dtype(x.dtype))) for x in (cotangent, result, *result.inputs)]
-        partials = derivative(*terms)
-        return [
-            cast(_sum_to(partial.value, result.shape, x.shape), x.dtype) if partial and x.is_float else None
-            for partial, x in zip(partials, result.inputs, strict=True)
-        ]
+        factor = cast(factor, compute_dtype(factor.dtype), is_relaxed=True)
+        return derivative(*(_term(cast(x, compute_dtype(x.dtype))) for x in (factor, result, *result.inputs)))
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return apply(self, inputs)
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int]:
+        return {at: axis for at, x in enumerate(result.inputs) if x.shape[axis] != 1}
 
     def as_size(self, sizes: Shape, *inputs: Value) -> Size | None:
         if any(x.is_float for x in inputs) or not (
@@ -132,8 +151,14 @@ def elementwise(function: str, *operands: Value | float) -> Value:
     return apply(op, [with_rank(x, ndim) for x in inputs])
 
 
-def cast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else apply(Elementwise("cast", dtype), [x])
+def cast(x: Value, dtype: DType, *, is_relaxed: bool = False) -> Value:
+    return x if x.dtype == dtype else apply(Elementwise("cast", dtype, is_relaxed), [x])
+
+
+def accumulate(total: Value, term: Value) -> Value:
+    """Add one cotangent to another of its shape, in the dtype of `total`."""
+    op = Elementwise("add", total.dtype, is_relaxed=True)
+    return apply(op, [total, cast(term, total.dtype, is_relaxed=True)])
 
 
 def add(a: Value, b: Value) -> Value:

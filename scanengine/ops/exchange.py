@@ -12,19 +12,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scanengine import _world
-from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply, scalars_in
+from scanengine.graph.node import Array, Node, TensorType, Value, apply, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder
-from scanengine.graph.sizes import Shape
+from scanengine.graph.sizes import Shape, Size, product
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.annotations import Require
 from scanengine.ops.dataflow import needs
+from scanengine.ops.movement import Linear, reshape
 from scanengine.ops.predicates import ALWAYS
 from scanengine.ops.regions import eager_reads, regions_of
 
 
 @dataclass(frozen=True)
-class AllSum(Op):
+class AllSum(Linear):
     """The sum over the ranks of a float vector. A second input is only waited for."""
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -36,6 +37,12 @@ class AllSum(Op):
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         return [all_sum(cotangent)]  # every rank's cost reads the sum
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return reshape(all_sum(reshape(inputs[0], [product(inputs[0].shape)])), inputs[0].shape)
+
+    def source_axes(self, result: Value, axis: int) -> None:
+        return None  # the ranks exchange it whole
 
     @property
     def label(self) -> str:

@@ -21,12 +21,23 @@ from scanengine.graph.sizes import Shape, Size
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.gather import gather
 from scanengine.ops.leaves import iota
-from scanengine.ops.movement import assume, broadcast, reshape, swap_last
+from scanengine.ops.movement import assume, broadcast, reshape, spread, swap_last
 from scanengine.ops.product import matmul
+from scanengine.ops.reduce import reduce
+
+
+class OfMatrices(Op):
+    """An op on the last two axes of its inputs."""
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return apply(self, [spread(x, count) for x in inputs])
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return dict.fromkeys(range(len(result.inputs)), axis) if axis < result.inputs[0].ndim - 2 else None
 
 
 @dataclass(frozen=True)
-class LU(Op):
+class LU(OfMatrices):
     """Gaussian elimination of ``[..., n, n]`` with partial pivoting, packed in ``[..., n, n + 1]``.
 
     Step k swaps row k with the row whose number is at ``[k, n]``, and leaves its multipliers below
@@ -49,9 +60,15 @@ class LU(Op):
             a[..., k + 1 :, k + 1 :] -= a[..., k + 1 :, k, None] * a[..., k, None, k + 1 :]
         return np.concatenate([a, pivots], -1)
 
+    def vjp(self, cotangent: Value, result: Value) -> list[None]:
+        return [None]
+
+    def jvp(self, result: Value, *tangents: Value | None) -> None:
+        return None
+
 
 @dataclass(frozen=True)
-class Solve(Op):
+class Solve(OfMatrices):
     """The `x` with ``a @ x == b``, or ``a.mT @ x == b``, for the inputs ``a, b, lu(a)``."""
 
     transposed: bool
@@ -74,9 +91,13 @@ class Solve(Op):
         to_b = solve(a, assume(cotangent, b.shape), factors, transposed=not self.transposed)
         return [assume(_to_matrix(to_b, result, self.transposed), a.shape), to_b, None]
 
+    def jvp(self, result: Value, *tangents: Value | None) -> Value:
+        (a, _, factors), (da, db, _) = result.inputs, tangents
+        return apply(self, [a, _residual(da, db, result, self.transposed), factors])
+
 
 @dataclass(frozen=True)
-class LogAbsDet(Op):
+class LogAbsDet(OfMatrices):
     """``log(abs(det(a)))`` for the inputs ``a, lu(a)``."""
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -93,9 +114,15 @@ class LogAbsDet(Op):
         slope = swap_last(solve(a, identity_like(a), factors))
         return [assume(multiply(reshape(cotangent, (*result.shape, 1, 1)), slope), a.shape), None]
 
+    def jvp(self, result: Value, *tangents: Value | None) -> Value:
+        (a, factors), (da, _) = result.inputs, tangents
+        assert da is not None
+        terms = multiply(swap_last(solve(a, identity_like(a), factors)), da)
+        return reshape(reduce("sum", terms, [a.ndim - 2, a.ndim - 1]), result.shape)
+
 
 @dataclass(frozen=True)
-class Cholesky(Op):
+class Cholesky(OfMatrices):
     """The lower triangular `l` with ``l @ l.mT == a``. Only the lower triangle of `a` is read."""
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -116,9 +143,16 @@ class Cholesky(Op):
         both = solve_triangular(result, swap_last(left), transposed=True)
         return [assume(_lower_half(add(both, swap_last(both))), result.shape)]
 
+    def jvp(self, result: Value, *tangents: Value | None) -> Value:
+        # It is l @ h(inv(l) @ s @ inv(l.mT)), where s is the symmetric matrix that the tangent stands for.
+        assert tangents[0] is not None
+        half = _lower_half(tangents[0])
+        left = solve_triangular(result, add(half, swap_last(half)))
+        return matmul(result, _lower_half(solve_triangular(result, swap_last(left))))
+
 
 @dataclass(frozen=True)
-class SolveTriangular(Op):
+class SolveTriangular(OfMatrices):
     """The `x` with ``l @ x == b``, or ``l.mT @ x == b``. Only the lower triangle of `l` is read."""
 
     transposed: bool
@@ -133,6 +167,12 @@ class SolveTriangular(Op):
         lower, b = result.inputs
         to_b = solve_triangular(lower, assume(cotangent, b.shape), transposed=not self.transposed)
         return [assume(_lower(_to_matrix(to_b, result, self.transposed)), lower.shape), to_b]
+
+    def jvp(self, result: Value, *tangents: Value | None) -> Value:
+        change, db = tangents
+        return apply(
+            self, [result.inputs[0], _residual(change and _lower(change), db, result, self.transposed)]
+        )
 
 
 def lu(a: Value) -> Value:
@@ -182,6 +222,15 @@ def _lower(a: Value) -> Value:
 def _lower_half(a: Value) -> Value:
     """The lower triangle, with its diagonal halved."""
     return where(_compare_places("equal", a), elementwise("multiply", a, 0.5), _lower(a))
+
+
+def _residual(da: Value | None, db: Value | None, x: Value, transposed: bool) -> Value:
+    """``db - da @ x``: the right-hand side whose solution is the tangent of `x`."""
+    if da is None:
+        assert db is not None
+        return db
+    moved = matmul(swap_last(da) if transposed else da, x)
+    return elementwise("subtract", db, moved) if db else elementwise("negative", moved)
 
 
 def _to_matrix(to_b: Value, x: Value, transposed: bool) -> Value:

@@ -10,12 +10,20 @@ import numpy as np
 
 from scanengine.graph.dtypes import DType
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
-from scanengine.graph.sizes import Shape, Size, select, stretched
+from scanengine.graph.sizes import Shape, Size, product, select, stretched
 from scanengine.ops.leaves import Constant, constant
 
 
+class Linear(Op):
+    """An op that is linear in its float inputs together, and so is its own derivative."""
+
+    def jvp(self, result: Value, *tangents: Value | None) -> Value:
+        pairs = zip(result.inputs, tangents, strict=True)
+        return apply(self, [t or (zeros_like(x) if x.is_float else x) for x, t in pairs], result.node.sizes)
+
+
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Linear):
     """The same elements in row-major order, in the shape that the sizes give."""
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -27,6 +35,13 @@ class Reshape(Op):
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         return [reshape(cotangent, result.inputs[0].shape)]
 
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return apply(self, inputs, (inputs[0].shape[0], *sizes))
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        before, key = result.inputs[0].shape, (product(result.shape[:axis]), result.shape[axis])
+        return next(({0: at} for at, size in enumerate(before) if (product(before[:at]), size) == key), None)
+
 
 @dataclass(frozen=True)
 class Assume(Reshape):
@@ -35,9 +50,12 @@ class Assume(Reshape):
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         return [assume(cotangent, result.inputs[0].shape)]
 
+    def source_axes(self, result: Value, axis: int) -> dict[int, int]:
+        return {0: axis}
+
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Linear):
     axes: tuple[int, ...]
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -49,9 +67,15 @@ class Transpose(Op):
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         return [transpose(cotangent, map(self.axes.index, range(result.ndim)))]
 
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return transpose(inputs[0], (0, *(axis + 1 for axis in self.axes)))
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int]:
+        return {0: self.axes[axis]}
+
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(Linear):
     """Repeats axes of length 1.
 
     The sizes are the new shape, then a flag for each axis that is 1 where it is repeated.
@@ -78,6 +102,13 @@ class Broadcast(Op):
             if flag != 1:
                 split.append(after if flag == 0 else before)
         return [reshape(reduce("sum", reshape(cotangent, split), repeats), x.shape)]
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        [x], ndim = inputs, len(sizes) // 2
+        return broadcast(x, (x.shape[0], *sizes[:ndim]), (0, *sizes[ndim:]))
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return {0: axis} if repeated_axes(result)[axis] == 0 else None
 
 
 def repeated_axes(result: Value) -> Shape:
@@ -129,6 +160,19 @@ def stretch(x: Value, shape: Shape) -> Value:
     x = with_rank(x, len(shape))
     pairs = zip(x.shape, shape, strict=True)
     return broadcast(x, shape, (int(b != 1) if a == 1 else stretched(a, b) for a, b in pairs))
+
+
+def spread(x: Value, count: Size) -> Value:
+    """An input of a batching rule, with a row for each member."""
+    return broadcast(x, (count, *x.shape[1:]))
+
+
+def shared_by_members(x: Value) -> Value | None:
+    """An input of a batching rule without its first axis, if the members share it."""
+    if x.shape[0] != 1:
+        return None
+    is_wrapped = type(x.op) is Reshape and x.inputs[0].shape == x.shape[1:]
+    return x.inputs[0] if is_wrapped else reshape(x, x.shape[1:])
 
 
 def full(shape: Shape, number: Any, dtype: DType) -> Value:

@@ -11,10 +11,10 @@ import numpy as np
 
 from scanengine.graph.dtypes import DTYPES, FLOAT64, FLOATS, DType, compute_dtype
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
-from scanengine.graph.sizes import Shape
+from scanengine.graph.sizes import Shape, Size
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import constant
-from scanengine.ops.movement import broadcast
+from scanengine.ops.movement import Linear, broadcast
 from scanengine.ops.slices import flip
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -60,9 +60,29 @@ class Reduce(Op):
             return [broadcast(cotangent, x.shape)]
         if self.kind == "prod":
             return [multiply(cotangent, self._product_of_others(x))]
-        is_best = elementwise("equal", x, result)
-        ties = reduce("sum", cast(is_best, x.dtype), self.axes)
-        return [where(is_best, elementwise("divide", cotangent, elementwise("maximum", ties, 1)), 0)]
+        is_best, ties = self._winners(result)
+        return [where(is_best, elementwise("divide", cotangent, ties), 0)]
+
+    def jvp(self, result: Value, *tangents: Value | None) -> Value:
+        [x], [tangent] = result.inputs, tangents
+        assert tangent is not None
+        if self.kind == "sum":
+            return apply(self, [tangent])
+        if self.kind == "prod":
+            return reduce("sum", multiply(tangent, self._product_of_others(x)), self.axes)
+        is_best, ties = self._winners(result)
+        return elementwise("divide", reduce("sum", where(is_best, tangent, 0), self.axes), ties)
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return reduce(self.kind, inputs[0], (axis + 1 for axis in self.axes))
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return None if axis in self.axes else {0: axis}
+
+    def _winners(self, result: Value) -> tuple[Value, Value]:
+        """Which elements equal an extremum, and how many do, or 1 if none."""
+        is_best = elementwise("equal", result.inputs[0], result)
+        return is_best, elementwise("maximum", reduce("sum", cast(is_best, result.dtype), self.axes), 1)
 
     def _product_of_others(self, x: Value) -> Value:
         """For each element, the product of all the others, even where that of all is out of range.
@@ -127,7 +147,7 @@ def _scaled(x: Value, exponent: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class RunningSum(Op):
+class RunningSum(Linear):
     axis: int
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -138,6 +158,12 @@ class RunningSum(Op):
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         return [flip(running_sum(flip(cotangent, [self.axis]), self.axis), [self.axis])]
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return running_sum(inputs[0], self.axis + 1)
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return None if axis == self.axis else {0: axis}
 
 
 def reduce(kind: str, x: Value, axes: Iterable[int]) -> Value:

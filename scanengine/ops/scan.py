@@ -72,6 +72,10 @@ class Scan(Op):
     """The distance between the states that the gradient keeps, if it does not keep all."""
     may_stack: bool = True
     """Whether a pass may spend memory in proportion to the length."""
+    is_gradient: bool = False
+    """Whether it is part of a backward pass, which may widen its totals and flush subnormals to zero."""
+    owes_residuals: bool = True
+    """Whether `run` has yet to add what a gradient would read. Passes come later, and owe none."""
 
     @cached_property
     def scope(self) -> Scope:
@@ -125,8 +129,12 @@ class Scan(Op):
         return tuple(x for x in dict.fromkeys((*read, *self.step_results())) if not self.owns(x))
 
     def run(self) -> Results:
-        """Make the node."""
-        return self.results(Node(self, self._outside(), [self.length]))
+        """Make the node. Its op may have more stacks than this, which are not among the results."""
+        from scanengine.ops.residuals import with_residuals  # which looks at the regions of a loop
+
+        loop = with_residuals(self) if self.owes_residuals else self
+        finals, stacked, steps = loop.results(Node(loop, loop._outside(), [loop.length]))
+        return Results(finals, stacked[: len(self.stacks)], steps)
 
     def results(self, node: Node) -> Results:
         return Results(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from scanengine.graph.node import Scope, Value
@@ -10,7 +10,8 @@ from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Size, ceil_divide, maximum, minimum
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.leaves import from_size, parameter, step_parameter
-from scanengine.ops.scan import Carry, Feed, Scan
+from scanengine.ops.movement import assume
+from scanengine.ops.scan import Carry, Scan, Stack, feed_of
 from scanengine.ops.slices import take_rows
 
 
@@ -23,35 +24,51 @@ def body_rebuilder(loop: Scan, values: dict[Value, Value]) -> Rebuilder:
     )
 
 
-def in_segments(loop: Scan, steps: Size, prepare: Callable[[Scan], Scan] = lambda inner: inner) -> Scan:
-    """A loop with the same final carries as `loop`, which stacks nothing and has no `stop`.
-
-    Each of its steps runs `steps` steps of the original, as an inner loop passed through `prepare`.
-    """
-    assert loop.stop is None and not loop.stacks
-    outer = Scope()
-    segment = step_parameter(outer)
-    start = segment.as_size() * steps
-    length = maximum(minimum(loop.length - start, steps), 0)
-    currents = [parameter(outer, *carry.current.type) for carry in loop.carries]
-
+def segment_of(
+    loop: Scan,
+    starts: Mapping[Carry, Value],
+    sources: Mapping[Value, Value],
+    stacks: Sequence[Stack],
+    first: Size,
+    length: Size,
+) -> Scan:
+    """The steps of `loop` from `first` on, for the carries in `starts`, with rows of `sources` for values."""
     step = step_parameter(scope := Scope())
-    renewed = {old: parameter(scope, *old.type) for old in loop.parameters()[1:]}
-    copy = body_rebuilder(loop, {**renewed, loop.step: from_size(start + step.as_size())})
-    nexts = copy.run(carry.next for carry in loop.carries)
-    inner = replace(
+    feeds = {x: feed_of(scope, source) for x, source in sources.items()}
+    values = {x: assume(feed.row, x.shape) for x, feed in feeds.items()}
+    values |= {carry.current: parameter(scope, *carry.current.type) for carry in starts}
+    copy = body_rebuilder(loop, {**values, loop.step: from_size(first + step.as_size())})
+    copy.run([*(carry.next for carry in starts), *(stack.value for stack in stacks)])
+    return replace(
         loop,
         step=step,
         length=length,
-        carries=tuple(
-            Carry(renewed[c.current], *ends) for c, *ends in zip(loop.carries, currents, nexts, strict=True)
-        ),
-        feeds=tuple(Feed(renewed[feed.row], take_rows(feed.source, start, length)) for feed in loop.feeds),
+        carries=tuple(Carry(values[c.current], start, copy.value(c.next)) for c, start in starts.items()),
+        feeds=tuple(feeds.values()),
+        stacks=tuple(Stack(copy.value(stack.value)) for stack in stacks),
         checkpoint=None,
     )
-    finals = prepare(inner).run().finals
-    carries = (
-        Carry(now, old.initial, new) for now, old, new in zip(currents, loop.carries, finals, strict=True)
-    )
+
+
+def segment_bounds(loop: Scan, segment: Value, steps: Size) -> tuple[Size, Size]:
+    """The first step of the segment with the number `segment`, and its length."""
+    first = segment.as_size() * steps
+    return first, maximum(minimum(loop.length - first, steps), 0)
+
+
+def in_segments(loop: Scan, steps: Size) -> Scan:
+    """A loop with the same final carries as `loop`, which stacks nothing and has no `stop`.
+
+    Each of its steps runs `steps` steps of the original, as an inner loop.
+    """
+    assert loop.stop is None and not loop.stacks
+    segment = step_parameter(scope := Scope())
+    first, length = segment_bounds(loop, segment, steps)
+    starts = {carry: parameter(scope, *carry.current.type) for carry in loop.carries}
+    sources = {row: take_rows(source, first, length) for row, source in loop.feeds}
+    finals = segment_of(loop, starts, sources, (), first, length).run().finals
+    carries = (Carry(starts[old], old.initial, new) for old, new in zip(starts, finals, strict=True))
     count = ceil_divide(loop.length, steps)
-    return Scan(segment, count, tuple(carries), reverse=loop.reverse, name=loop.name, may_stack=False)
+    return replace(
+        loop, step=segment, length=count, carries=tuple(carries), feeds=(), checkpoint=None, may_stack=False
+    )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size, total
 from scanengine.ops.elementwise import common_shape
-from scanengine.ops.movement import assume, zeros_like
+from scanengine.ops.movement import Linear, assume, spread, zeros_like
 
 
 class Span(NamedTuple):
@@ -56,7 +56,7 @@ def along(shape: Shape, axis: int, span: Span) -> Window:
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Linear):
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, sizes[1::3])
 
@@ -67,9 +67,22 @@ class Slice(Op):
         """`total` plus the cotangent of the array, which touches only the part that was read."""
         return set_slice(total, window_of(result.node), cotangent, adds=True)
 
+    def vjp(self, cotangent: Value, result: Value) -> list[Value]:
+        return [self.add_vjp(zeros_like(result.inputs[0]), cotangent, result)]
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return take_slice(inputs[0], (Span(0, inputs[0].shape[0]), *_window(sizes)))
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return {0: axis} if _is_whole_along(result, axis) else None
+
+
+def _is_whole_along(result: Value, axis: int) -> bool:
+    return window_of(result.node)[axis] == Span(0, result.inputs[0].shape[axis])
+
 
 @dataclass(frozen=True)
-class SetSlice(Op):
+class SetSlice(Linear):
     """The first input, with the second written over a window of it, or added to that window."""
 
     adds: bool
@@ -87,13 +100,19 @@ class SetSlice(Op):
         rest = cotangent if self.adds else set_slice(cotangent, window, zeros_like(part))
         return [rest, assume(take_slice(cotangent, window), part.shape)]
 
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return apply(self, [spread(x, count) for x in inputs], (*Span(0, count), *sizes))
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return {0: axis, 1: axis} if _is_whole_along(result, axis) else None
+
     @property
     def label(self) -> str:
         return "add to slice" if self.adds else "set slice"
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(Linear):
     axis: int
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -107,6 +126,12 @@ class Concat(Op):
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         parts = zip(self.windows(result), result.inputs, strict=True)
         return [assume(take_slice(cotangent, window), x.shape) for window, x in parts]
+
+    def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
+        return concatenate([spread(x, count) for x in inputs], self.axis + 1)
+
+    def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
+        return None if axis == self.axis else dict.fromkeys(range(len(result.inputs)), axis)
 
     def windows(self, result: Value) -> list[Window]:
         """Where each input lies in `result`."""

@@ -23,7 +23,7 @@ def earlier_versions(value: Value) -> Sequence[Value]:
     """The arrays that `value` may be, but for a few elements."""
     match value.op:
         case SetSlice() | Scatter() | Annotation() | Reshape() | Transpose():
-            return value.inputs[:1]
+            return [value.inputs[value.index]]
         case Cond():
             return value.inputs[1:]
         case Scan(carries=carries) as loop if value.index < len(carries):
@@ -114,7 +114,7 @@ def _undone(written: Value, writes: Sequence[Node], mask: Value, a: Value, b: Va
 
 def _unspelled(x: Value) -> Value:
     while isinstance(x.op, Annotation | Assume):
-        x = x.inputs[0]
+        x = x.inputs[x.index]
     return x
 
 

@@ -26,7 +26,7 @@ def simplify_arithmetic(value: Value) -> Value | None:
     if not isinstance(value.op, Elementwise):
         return None
     inputs = [_unrepeated(x) for x in value.inputs]
-    result = _by_identity(value, value.op.function, inputs)
+    result = _by_identity(value, value.op, inputs)
     if result is None and tuple(inputs) != value.inputs:
         result = apply(value.op, inputs)
     return None if result is None else broadcast(result, value.shape)
@@ -41,9 +41,10 @@ def _unrepeated(x: Value) -> Value:
     return x
 
 
-def _by_identity(value: Value, function: str, inputs: list[Value]) -> Value | None:
+def _by_identity(value: Value, op: Elementwise, inputs: list[Value]) -> Value | None:
+    function = op.function
     # Adding 0 turns -0.0 into 0.0. That is kept where the user wrote it.
-    may_drop_zero = value.node.origin.backward or not value.is_float
+    may_drop_zero = op.is_relaxed or not value.is_float
     for a, b in zip(inputs, inputs[::-1], strict=True) if len(inputs) == 2 else ():
         if function == "multiply" and is_filled_with(a, 1):
             return b

@@ -8,9 +8,9 @@ from dataclasses import replace
 from scanengine.graph.node import Value
 from scanengine.ops.scan import Scan
 from scanengine.passes.hoist import gains_from_batching
-from scanengine.passes.over_time import VIEWS, OverTime
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 from scanengine.passes.stacking import can_stack, run_stacking
+from scanengine.passes.time_batching import VIEWS, TimeBatcher
 
 
 def defer_products(roots: Roots, target: Target) -> Roots:
@@ -18,10 +18,10 @@ def defer_products(roots: Roots, target: Target) -> Roots:
 
 
 def _defer(loop: Scan, target: Target) -> Sequence[Value] | None:
-    over_time = OverTime(loop)
+    batcher = TimeBatcher(loop)
 
     def can_move(value: Value) -> bool:
-        return loop.owns(value) and loop.reads[value] == 1 and over_time.has_rule(value.node)
+        return loop.owns(value) and loop.reads[value] == 1 and batcher.can_batch(value.node)
 
     factors: dict[Value, Value] = {}
     for stacked, _ in loop.stacks:
@@ -33,6 +33,6 @@ def _defer(loop: Scan, target: Target) -> Sequence[Value] | None:
     if not factors:
         return None
     smaller = replace(loop, stacks=tuple(stack for stack in loop.stacks if stack.value not in factors))
-    finals, kept, steps = run_stacking(smaller, factors.values(), over_time)
+    finals, kept, steps = run_stacking(smaller, factors.values(), batcher)
     rest = iter(kept)
-    return (*finals, *(over_time.of(x) if x in factors else next(rest) for x, _ in loop.stacks), steps)
+    return (*finals, *(batcher.of(x) if x in factors else next(rest) for x, _ in loop.stacks), steps)

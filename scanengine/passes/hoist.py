@@ -16,8 +16,8 @@ from scanengine.ops.movement import assume
 from scanengine.ops.product import MatMul
 from scanengine.ops.scan import Scan, feed_of
 from scanengine.ops.segments import in_segments
-from scanengine.passes.over_time import OverTime
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.time_batching import TimeBatcher
 
 _SEGMENT_ROWS = 1024
 _LEAST_SEGMENT = 32
@@ -33,13 +33,13 @@ def gains_from_batching(node: Node, target: Target) -> bool:
     return not has_enough_rows and not at_most(product(b.shape), _SMALL_TEMPORARY)
 
 
-def _hoistable(loop: Scan, over_time: OverTime, target: Target) -> list[Value]:
+def _hoistable(loop: Scan, batcher: TimeBatcher, target: Target) -> list[Value]:
     if loop.stop is not None or not loop.may_stack:
         return []
     return [
         n.outputs[0]
         for n in loop.nodes
-        if n.outputs[0] in over_time.possible and gains_from_batching(n, target)
+        if n.outputs[0] in batcher.possible and gains_from_batching(n, target)
     ]
 
 
@@ -47,7 +47,7 @@ def segment_loops(roots: Roots, target: Target) -> Roots:
     """A forward loop that stacks nothing hoists a segment at a time, so its memory does not grow with it."""
 
     def segment(loop: Scan) -> Sequence[Value] | None:
-        products = [] if loop.stacks or loop.reverse else _hoistable(loop, OverTime(loop), target)
+        products = [] if loop.stacks or loop.reverse else _hoistable(loop, TimeBatcher(loop), target)
         if not products:
             return None
         rows = max(n if isinstance(n := x.shape[0], int) else _SEGMENT_ROWS for x in products)
@@ -61,10 +61,10 @@ def segment_loops(roots: Roots, target: Target) -> Roots:
 
 def hoist(roots: Roots, target: Target) -> Roots:
     def move_out(loop: Scan) -> Sequence[Value] | None:
-        over_time = OverTime(loop)
-        if _is_plain_map(loop, over_time):
-            return (*(over_time.of(value) for value, _ in loop.stacks), from_size(loop.length))
-        feeds = {x: feed_of(loop.scope, over_time.of(x)) for x in _hoistable(loop, over_time, target)}
+        batcher = TimeBatcher(loop)
+        if _is_plain_map(loop, batcher):
+            return (*(batcher.of(value) for value, _ in loop.stacks), from_size(loop.length))
+        feeds = {x: feed_of(loop.scope, batcher.of(x)) for x in _hoistable(loop, batcher, target)}
         if not feeds:
             return None
         rows = {value: assume(feed.row, value.shape) for value, feed in feeds.items()}
@@ -73,11 +73,11 @@ def hoist(roots: Roots, target: Target) -> Roots:
     return rewrite_loops(roots, move_out)
 
 
-def _is_plain_map(loop: Scan, over_time: OverTime) -> bool:
+def _is_plain_map(loop: Scan, batcher: TimeBatcher) -> bool:
     """Whether the loop need not exist, and none of its temporaries dwarfs what it reads and stacks."""
     if loop.carries or loop.stop is not None or not (loop.may_stack or loop.length == 1):
         return False
     stored = [_SMALL_TEMPORARY, *(4 * product(x.shape) for x in (*loop.parameters(), *loop.step_results()))]
     values = [node.outputs[0] for node in loop.nodes]
     limits = list(dict.fromkeys(stored))[:8]
-    return all(x in over_time.possible and any(at_most(product(x.shape), n) for n in limits) for x in values)
+    return all(x in batcher.possible and any(at_most(product(x.shape), n) for n in limits) for x in values)

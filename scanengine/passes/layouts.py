@@ -17,7 +17,7 @@ def _move(node: Node) -> Value | None:
     match node.op, node.inputs:
         case Transpose(outer), [Value(Transpose(inner), [x])]:
             return transpose(x, (inner[axis] for axis in outer))
-        case Transpose((1, 0)), [Value(MatMul(is_hoisted=True) as op, [a, b]) as x] if x.node.origin.backward:
+        case Transpose((1, 0)), [Value(MatMul(sums_steps=True) as op, [a, b])]:
             # The gradient of weights that a step uses transposed. Nothing else reads the product.
             return apply(op, [swap_last(b), swap_last(a)])
         case Elementwise() as op, inputs:

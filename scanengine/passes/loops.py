@@ -10,9 +10,9 @@ from scanengine.graph.sizes import at_most, product
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.movement import Broadcast, assume, broadcast, repeated_axes, reshape
 from scanengine.ops.scan import Feed, Scan, feed_of
-from scanengine.passes.over_time import OverTime
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 from scanengine.passes.stacking import run_stacking
+from scanengine.passes.time_batching import TimeBatcher
 
 _CHEAP = ("add", "subtract", "multiply", "negative", "cast")
 _MAX_SUNK_DEPTH = 3
@@ -36,9 +36,9 @@ def _simplify(loop: Scan) -> Sequence[Value]:
 
     if loop.stop is None:
         # Store no sequence or invariant again, and no value in another layout than it is computed in.
-        over_time, wanted = OverTime(loop), [value for value, _ in loop.stacks]
-        finals, _, steps = run_stacking(replace(loop, stacks=()), wanted, over_time)
-        stacked = tuple(map(over_time.of, wanted))
+        batcher, wanted = TimeBatcher(loop), [value for value, _ in loop.stacks]
+        finals, _, steps = run_stacking(replace(loop, stacks=()), wanted, batcher)
+        stacked = tuple(map(batcher.of, wanted))
     else:
         finals, stacked, steps = loop.run()
     finals = tuple(

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from scanengine.graph.node import Value, apply
 from scanengine.graph.rebuild import Rebuilder
-from scanengine.graph.sizes import Shape, Size, product, select
-from scanengine.ops.elementwise import Elementwise
-from scanengine.ops.gather import Gather
-from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, assume, broadcast, repeated_axes
-from scanengine.ops.reduce import Reduce, RunningSum
-from scanengine.ops.slices import Concat, Slice, Span, take_slice, window_of
+from scanengine.graph.sizes import Shape, Size, select
+from scanengine.ops.control import Cond, Guard
+from scanengine.ops.gather import Scatter
+from scanengine.ops.movement import Broadcast, Reshape, assume, broadcast, repeated_axes
+from scanengine.ops.product import MatMul
+from scanengine.ops.scan import Scan
+from scanengine.ops.slices import SetSlice, Slice, Span, take_slice, window_of
 
 Part = tuple[Value, int, Span]
 """A value, one of its axes, and some positions along that."""
@@ -23,27 +24,13 @@ def source_axes(x: Value, axis: int) -> dict[int, int]:
     Empty unless each position of `x` along it is made from one position of theirs.
     """
     match x.op:
-        case Elementwise():
-            return {at: axis for at, each in enumerate(x.inputs) if each.shape[axis] != 1}
-        case Assume() | Slice():
+        case Slice():
             return {0: axis}
-        case Reshape():
-            before, key = x.inputs[0].shape, (product(x.shape[:axis]), x.shape[axis])
-            same = [at for at, size in enumerate(before) if (product(before[:at]), size) == key]
-            return {0: same[0]} if same else {}
-        case Transpose(axes):
-            return {0: axes[axis]}
-        case Broadcast() if repeated_axes(x)[axis] != 1:
-            return {0: axis}
-        case Reduce(_, axes) if axis not in axes:
-            return {0: axis}
-        case RunningSum(other) | Concat(other) if other != axis:
-            return dict.fromkeys(range(len(x.inputs)), axis)
-        case Gather(first) if first <= axis < first + x.inputs[1].ndim:
-            return dict.fromkeys(range(1, len(x.inputs)), axis - first)
-        case Gather(first):
-            return {0: axis if axis < first else axis - x.inputs[1].ndim + len(x.inputs) - 1}
-    return {}
+        case Broadcast():
+            return {} if repeated_axes(x)[axis] == 1 else {0: axis}
+        case Scan() | Cond() | Guard() | MatMul() | SetSlice() | Scatter():  # these are done whole
+            return {}
+    return (x.op.source_axes(x, axis) or {}) if x.inputs and len(x.node.outputs) == 1 else {}
 
 
 def parts_beneath(x: Value, axis: int, span: Span) -> dict[int, Part]:

@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from scanengine.graph.node import Node, Scope, Value
-from scanengine.graph.sizes import Size, ceil_divide, maximum, minimum, product
+from scanengine.graph.sizes import Size, ceil_divide, product
 from scanengine.graph.walk import ancestors
 from scanengine.ops.control import Guard
 from scanengine.ops.leaves import from_size, parameter, step_parameter, undefined
-from scanengine.ops.movement import assume
 from scanengine.ops.product import MatMul
 from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
-from scanengine.ops.segments import body_rebuilder
+from scanengine.ops.segments import segment_bounds, segment_of
 from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice
 from scanengine.passes.rewrite import Rewriter, Roots, Target
 
@@ -93,8 +92,7 @@ class _Rematerialising(Rewriter):
 def _in_segments(backward: Scan, histories: list[Feed]) -> Sequence[Value]:
     steps = min(max(_SEGMENT_BYTES // (_bytes([feed.row for feed in histories]) or 1), _SHORTEST), _LONGEST)
     segment = step_parameter(scope := Scope())
-    count, first = ceil_divide(backward.length, steps), segment.as_size() * steps
-    length = maximum(minimum(backward.length - first, steps), 0)
+    count, (first, length) = ceil_divide(backward.length, steps), segment_bounds(backward, segment, steps)
     checkpoints = [
         feed_of(scope, take_slice(x, along(x.shape, 0, Span(0, count, steps)))) for _, x in histories
     ]
@@ -103,7 +101,7 @@ def _in_segments(backward: Scan, histories: list[Feed]) -> Sequence[Value]:
     sources |= {feed.row: states for feed, states in zip(histories, again, strict=True)}
     currents = [parameter(scope, *carry.current.type) for carry in backward.carries]
     starts = dict(zip(backward.carries, currents, strict=True))
-    finals, stacked, _ = _segment_of(backward, starts, sources, backward.stacks, first, length).run()
+    finals, stacked, _ = segment_of(backward, starts, sources, backward.stacks, first, length).run()
 
     carries = [
         Carry(now, old.initial, new) for now, old, new in zip(currents, backward.carries, finals, strict=True)
@@ -112,7 +110,9 @@ def _in_segments(backward: Scan, histories: list[Feed]) -> Sequence[Value]:
         whole = parameter(scope, rows.dtype, (backward.length, *rows.shape[1:]))
         filled = set_slice(whole, along(whole.shape, 0, Span(first, length)), rows)
         carries.append(Carry(whole, undefined(whole.shape, whole.dtype), filled))
-    outer = Scan(segment, count, tuple(carries), tuple(checkpoints), reverse=True, name=backward.name)
+    outer = replace(
+        backward, step=segment, length=count, carries=tuple(carries), feeds=tuple(checkpoints), stacks=()
+    )
     return (*outer.run().finals, from_size(backward.length))
 
 
@@ -132,30 +132,5 @@ def _recomputed(
     stored = {x: rows for x, rows in stored.items() if rows not in histories and forward.owns(x)}
     sources = {x: take_rows(rows, first, length) for x, rows in (stored | dict(forward.feeds)).items()}
     return (
-        _segment_of(forward, starts, sources, [Stack(c.current) for c in starts], first, length).run().stacked
-    )
-
-
-def _segment_of(
-    loop: Scan,
-    starts: dict[Carry, Value],
-    sources: dict[Value, Value],
-    stacks: Sequence[Stack],
-    first: Size,
-    length: Size,
-) -> Scan:
-    """The steps of `loop` from `first` on, for the carries in `starts`, with rows of `sources` for values."""
-    step = step_parameter(scope := Scope())
-    feeds = {x: feed_of(scope, source) for x, source in sources.items()}
-    values = {x: assume(feed.row, x.shape) for x, feed in feeds.items()}
-    values |= {carry.current: parameter(scope, *carry.current.type) for carry in starts}
-    copy = body_rebuilder(loop, {**values, loop.step: from_size(first + step.as_size())})
-    copy.run([*(carry.next for carry in starts), *(stack.value for stack in stacks)])
-    return replace(
-        loop,
-        step=step,
-        length=length,
-        carries=tuple(Carry(values[c.current], start, copy.value(c.next)) for c, start in starts.items()),
-        feeds=tuple(feeds.values()),
-        stacks=tuple(Stack(copy.value(stack.value)) for stack in stacks),
+        segment_of(forward, starts, sources, [Stack(c.current) for c in starts], first, length).run().stacked
     )

@@ -6,7 +6,7 @@ A node's operands are simplified before it is, so each rule looks only a fixed d
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -37,9 +37,9 @@ def simplify(roots: Roots, target: Target) -> Roots:
                 return merged(Node(node.op, inputs, node.sizes).outputs[0], 0)
         return known.setdefault(key, value)
 
-    def rule(node: Node) -> Value | None:
+    def rule(node: Node) -> Value | Sequence[Value] | None:
         if len(node.outputs) > 1:
-            return None
+            return known.setdefault((node.op, node.inputs, node.sizes), node.outputs[0]).node.outputs
         value = node.outputs[0]
         return merged(_fold(value) or simplify_arithmetic(value) or simplify_movement(value) or value, 3)
 

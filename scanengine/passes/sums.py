@@ -31,12 +31,12 @@ from scanengine.ops.movement import (
     swap_last,
     zeros_like,
 )
-from scanengine.ops.product import MatMul, matmul
+from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce, reduce
 from scanengine.ops.scan import Carry, Scan
-from scanengine.passes.over_time import OverTime
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 from scanengine.passes.stacking import can_stack, run_stacking
+from scanengine.passes.time_batching import TimeBatcher
 
 _MAX_TERMS = 64
 _SMALL_SUM = 64
@@ -44,7 +44,7 @@ _SMALL_MATRIX = 256
 _DEPTHS = range(4, 17)
 """Thinner factors are cheap to store. Deeper ones are a batch, whose items the sum would tie together."""
 
-Finish = Callable[[Value, OverTime, dict[Carry, Value]], Value]
+Finish = Callable[[Value, TimeBatcher, dict[Carry, Value]], Value]
 """Adds a term's sum over time to a total, given the stacked values and the final carries."""
 
 
@@ -81,8 +81,8 @@ class _Sums:
         if not any(finishes):
             return None
         smaller = replace(self.loop, carries=(*carries, *self.new_carries))
-        over_time = OverTime(self.loop)
-        finals, stacked, steps = run_stacking(smaller, self.wanted, over_time)
+        batcher = TimeBatcher(self.loop)
+        finals, stacked, steps = run_stacking(smaller, self.wanted, batcher)
         final_of = dict(zip(smaller.carries, finals, strict=True))
         totals = [
             c.initial if c.next is c.current else final for c, final in zip(carries, finals, strict=False)
@@ -90,7 +90,7 @@ class _Sums:
         for at, moved in enumerate(finishes):
             for origin, finish in moved:
                 with inherit(origin):
-                    totals[at] = assume(finish(totals[at], over_time, final_of), finals[at].shape)
+                    totals[at] = assume(finish(totals[at], batcher, final_of), finals[at].shape)
         return (*totals, *stacked, steps)
 
     def _terms_of(self, carry: Carry) -> list[_Term]:
@@ -122,8 +122,8 @@ class _Sums:
         if summed is None:
             return None
 
-        def finish(total: Value, over_time: OverTime, finals: dict[Carry, Value]) -> Value:
-            result = summed(total, over_time, finals)
+        def finish(total: Value, batcher: TimeBatcher, finals: dict[Carry, Value]) -> Value:
+            result = summed(total, batcher, finals)
             for wrapper in reversed(wrappers):
                 result = apply(wrapper.op, [result], wrapper.sizes)
             return result if is_filled_with(total, 0) else add(total, result)
@@ -141,36 +141,35 @@ class _Sums:
             case Value(MatMul(), [a, g]) if (
                 a.ndim == 2 and not _is_small(a, g, self.target) and self._stacks(a, g)
             ):
-                return lambda _, over_time, finals: matmul(
-                    swap_last(_all_rows(swap_last(over_time.of(a)))),
-                    _all_rows(over_time.of(g)),
-                    is_hoisted=True,
+                return lambda _, batcher, finals: _over_all_steps(
+                    swap_last(_all_rows(swap_last(batcher.of(a)))), _all_rows(batcher.of(g))
                 )
             case Value(Reduce("sum", (0, *others)), [g]) if not varies(g.shape, self.loop.scope):
                 rows = reduce("sum", g, others)
                 total = parameter(self.loop.scope, *rows.type)
                 self.new_carries.append(carry := Carry(total, zeros_like(rows), add(total, rows)))
-                return lambda _, over_time, finals: reduce("sum", finals[carry], [0])
+                return lambda _, batcher, finals: reduce("sum", finals[carry], [0])
         return None
 
     def _scatter_once(self, node: Node) -> Finish | None:
         assert isinstance(node.op, Scatter)
-        axis, (_, part, *indices) = node.op.axis, node.inputs
+        axis, is_gradient, (_, part, *indices) = node.op.axis, node.op.is_gradient, node.inputs
         if not indices[0].ndim or not self._stacks(part, *indices):
             return None  # one row, added in place, costs less than stacking it
-        return lambda total, over_time, finals: scatter(
+        return lambda total, batcher, finals: scatter(
             total,
             axis,
-            [over_time.of(index) for index in indices],
-            move_axes(over_time.of(part), [0], axis),
+            [batcher.of(index) for index in indices],
+            move_axes(batcher.of(part), [0], axis),
             adds=True,
+            is_gradient=is_gradient,
         )
 
 
 def _commutes_with_sums(value: Value) -> bool:
     """So does a cast within a float16 gradient, which is then rounded once and not at every step."""
-    is_cast = isinstance(value.op, Elementwise) and value.op.function == "cast" and value.inputs[0].is_float
-    return isinstance(value.op, Reshape | Transpose) or (is_cast and value.node.origin.backward)
+    is_cast = isinstance(op := value.op, Elementwise) and op.function == "cast" and op.is_relaxed
+    return is_cast or isinstance(op, Reshape | Transpose)
 
 
 def _is_small(a: Value, g: Value, target: Target) -> bool:
@@ -178,6 +177,10 @@ def _is_small(a: Value, g: Value, target: Target) -> bool:
     count = a.shape[0] * g.shape[1]
     is_in_registers = target.product_rows is not None and at_most(count, _SMALL_MATRIX)
     return (a.shape[1] == 1 and at_most(count, _SMALL_SUM)) or (is_in_registers and a.shape[1] in _DEPTHS)
+
+
+def _over_all_steps(a: Value, g: Value) -> Value:
+    return apply(MatMul(is_hoisted=True, sums_steps=True), [a, g])
 
 
 def _all_rows(x: Value) -> Value:

@@ -28,7 +28,7 @@ def widen_totals(roots: Roots, target: Target) -> Roots:
     wide: set[Value] = set()
     # An enclosing loop is the later node, and its totals take in those of the loops inside.
     for node in reversed(ancestors(roots, bodies=True)):
-        if isinstance(loop := node.op, Scan) and node.origin.backward:
+        if isinstance(loop := node.op, Scan) and loop.is_gradient:
             for carry in loop.carries:
                 if carry.current.dtype == FLOAT32 and carry.current not in wide:
                     sums = _partial_sums(loop, carry)
@@ -43,9 +43,7 @@ def widen_scatters(roots: Roots, target: Target) -> Roots:
 
 def _widened_scatter(node: Node) -> Value | None:
     [result, *_] = node.outputs
-    if not (
-        isinstance(node.op, Scatter) and node.op.adds and node.origin.backward and result.dtype == FLOAT32
-    ):
+    if not (isinstance(node.op, Scatter) and node.op.is_gradient and result.dtype == FLOAT32):
         return None
     base, part, *indices = node.inputs
     count = product(base.shape)

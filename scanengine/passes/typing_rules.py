@@ -12,6 +12,7 @@ from scanengine.graph.node import Node, Op, TensorType, Value, varies
 from scanengine.graph.sizes import Shape, Size, product
 from scanengine.ops import annotations as notes
 from scanengine.ops.control import Cond, Guard
+from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
@@ -80,10 +81,9 @@ def _leaf(node: Node) -> Problems:
 def _annotation(node: Node) -> Problems:
     if isinstance(node.op, notes.Require | Guard) and not node.sizes:
         yield "it has no condition"
-    if isinstance(node.op, notes.GivenGradient):
-        count = len(node.inputs) // 2
-        for x, slope in zip(node.inputs[1 : 1 + count], node.inputs[1 + count :], strict=True):
-            yield from same_type("a gradient", slope.type, x.type)
+    if isinstance(node.op, CustomDerivative):
+        for x, cotangent in zip(node.op.differentiable_inputs(node), node.op.rule, strict=True):
+            yield from same_type("a cotangent", cotangent.type, x.type) if cotangent else ()
 
 
 def _elementwise(node: Node) -> Problems:

@@ -16,8 +16,8 @@ from scanengine.ops.predicates import Branch
 from scanengine.ops.reduce import reduce
 from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
-from scanengine.passes.over_time import VIEWS, OverTime
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.time_batching import VIEWS, TimeBatcher
 
 _CHEAP = 1024
 """Work on so few elements costs no more than to look through the steps."""
@@ -33,14 +33,14 @@ def _foresee(loop: Scan) -> Sequence[Value] | None:
     branches = [(branch, x) for x, needed in outside.items() for branch in needed.common]
     if not branches or loop.stop is not None or not loop.may_stack:
         return None
-    over_time = OverTime(loop)
-    wanted = dict.fromkeys(b for b, x in branches if b.condition in over_time.possible and _is_costly(x))
+    batcher = TimeBatcher(loop)
+    wanted = dict.fromkeys(b for b, x in branches if b.condition in batcher.possible and _is_costly(x))
     conditions: dict[Value, Value] = {}
     for branch in wanted:
         old = branch.condition
         assert isinstance(old, Value)
         now = conditions.get(old, old)
-        both = cond(_at_some_step(branch, over_time), now if branch.taken else _not(now), constant(False))
+        both = cond(_at_some_step(branch, batcher), now if branch.taken else _not(now), constant(False))
         conditions[old] = both if branch.taken else _not(both)
     return loop.substituted(conditions).run().flat() if conditions else None
 
@@ -49,9 +49,9 @@ def _not(flag: Value) -> Value:
     return cond(flag, constant(False), constant(True))
 
 
-def _at_some_step(branch: Branch, over_time: OverTime) -> Value:
+def _at_some_step(branch: Branch, batcher: TimeBatcher) -> Value:
     assert isinstance(branch.condition, Value)
-    taken = elementwise("equal", over_time.of(branch.condition), branch.taken)
+    taken = elementwise("equal", batcher.of(branch.condition), branch.taken)
     return cast(reshape(reduce("sum", cast(taken, INDEX), [0]), ()), BOOL)
 
 

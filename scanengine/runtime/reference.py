@@ -140,19 +140,21 @@ class _Call:
                 return [known[node.inputs[0]]]
         began = time.perf_counter()
         try:
-            result = node.op.evaluate(sizes, *(known[x] for x in node.inputs))
+            found = node.op.evaluate(sizes, *(known[x] for x in node.inputs))
         except (MemoryError, ValueError) as error:
-            [value] = node.outputs
+            value = node.outputs[0]
             requested = math.prod(map(self._sizes(known).number, value.shape)) * value.dtype.itemsize
             if isinstance(error, MemoryError) or requested > sys.maxsize:
                 raise OutOfMemory(node.origin, requested, []) from None
             raise
         if self.seconds is not None:
             self.seconds[node.origin] += time.perf_counter() - began
-        if node.inputs and result.base is None:
-            self.launches += result.dtype in FLOATS
-            self._hold(result.nbytes)
-        return [result]
+        results = found if isinstance(found, list) else [found]
+        for result in results:
+            if node.inputs and result.base is None:
+                self.launches += result.dtype in FLOATS
+                self._hold(result.nbytes)
+        return results
 
     def _try_stacks(self, node: Node, loop: Scan, length: int, known: Environment) -> None:
         """Rows are kept one by one, which would take hours to show that they cannot all fit."""

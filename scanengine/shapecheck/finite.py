@@ -19,7 +19,7 @@ from scanengine.graph.node import Node, Value, apply
 from scanengine.graph.origin import Origin, inherit
 from scanengine.graph.sizes import Shape, less
 from scanengine.graph.walk import ancestors, block
-from scanengine.ops.annotations import Annotation, Require
+from scanengine.ops.annotations import Annotation, Require, inputs_read
 from scanengine.ops.control import Cond
 from scanengine.ops.elementwise import Elementwise, cast, elementwise, where
 from scanengine.ops.gather import Gather, Scatter
@@ -111,7 +111,7 @@ def _operations(
     for node in nodes:
         if isinstance(node.op, Scan) and not _is_internal(node):
             continue
-        read = node.inputs[:1] if isinstance(node.op, Annotation) else node.inputs
+        read = inputs_read(node)
         for result in (x for x in node.outputs if x.is_float):
             with inherit(node.origin):
                 earlier = [levels for x in read for levels in pending.get(x, ())]

@@ -13,7 +13,7 @@ from scanengine.graph.node import Node, Scalar, Value, apply, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, Size, leaves
-from scanengine.ops.annotations import Annotation
+from scanengine.ops.annotations import Annotation, inputs_read
 from scanengine.ops.control import Guard, cond, first_token
 from scanengine.ops.leaves import parameter
 from scanengine.ops.predicates import ALWAYS, Flags, Predicate
@@ -75,7 +75,7 @@ class _Guarding(Rebuilder):
 
     def visit(self, node: Node) -> Sequence[Value | None]:
         if isinstance(node.op, Annotation):
-            return [self.value(node.inputs[0])]
+            return self.values(inputs_read(node))
         if not isinstance(node.op, Scan):
             return super().visit(node)
         loop = node.op.rebuilt(self)

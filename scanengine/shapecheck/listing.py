@@ -10,7 +10,7 @@ from scanengine.graph.node import Node, Scalar, Value
 from scanengine.graph.printing import spell_size
 from scanengine.graph.sizes import Atom, Dim, Size, Substitution
 from scanengine.graph.walk import block, reachable
-from scanengine.ops.annotations import Annotation
+from scanengine.ops.annotations import Annotation, inputs_read
 from scanengine.ops.dataflow import needs
 from scanengine.ops.leaves import Constant, FromSize, Input, Parameter
 from scanengine.ops.movement import Assume, Reshape
@@ -57,7 +57,7 @@ class Listing:
                 yield from self._loop(node, node.op)
             elif not isinstance(node.op, Constant) or node.outputs[0].ndim:
                 meaning = self._meaning(node)
-                yield Line(f"{self._declare(node.outputs[0])} = {meaning}", node)
+                yield Line(f"{', '.join(map(self._declare, node.outputs))} = {meaning}", node)
 
     def step(self, loop: Scan) -> Iterator[Line]:
         if any(loop.step in node.operands for node in loop.nodes if node.outputs[0] in self._live):
@@ -100,7 +100,7 @@ class Listing:
         return f"{self.name(value)}: {value.dtype}[{', '.join(map(self.size, value.shape))}]"
 
     def _meaning(self, node: Node) -> str:
-        operands = [self.name(x) for x in node.inputs]
+        operands = [self.name(x) for x in inputs_read(node)]
         match node.op:
             case Input(_, storage):
                 return "input" if storage is None else "shared"

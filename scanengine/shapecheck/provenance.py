@@ -107,7 +107,7 @@ class Provenance:
             case Clamped():
                 return [(inputs[1], axis)]
             case Annotation() | Assume():
-                return [(inputs[0], axis)]
+                return [(inputs[value.index], axis)]
             case Parameter():
                 row, state = self._sequences.get(value), self._initials.get(value)
                 return [(row, axis + 1)] if row else [(state, axis)] if state else []

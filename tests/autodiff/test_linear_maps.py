@@ -3,6 +3,10 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.graph.node import Scope
+from scanengine.ops.elementwise import multiply
+from scanengine.ops.leaves import parameter, step_parameter
+from scanengine.ops.scan import Carry, Scan
 from tests.numeric import assert_close, assert_same, check_gradient, draw, numeric_grads, run
 
 
@@ -93,3 +97,31 @@ def test_pushforward_through_early_stopping():
 def test_misuse(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse(T.vector("x"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"truncate_gradient": 2}, {"go_backwards": True}, {"checkpoint": 2}], ids=str
+)
+def test_pushforward_is_the_transpose_of_grad(options):
+    def build(x, w, dx, dw):
+        h = looped(se.grad_clip(x, -99, 99), w, **options)
+        by_x, by_w = se.grad(T.sin(h).sum(), [x, w])
+        return [se.pushforward(T.sin(h).sum(), [x, w], [dx, dw]), (by_x * dx).sum() + (by_w * dw).sum()]
+
+    forward, backward = run(build, *draw(4, (5, 2), (2, 2), (5, 2), (2, 2)))
+    assert_close([forward], [backward], 1e-12)
+
+
+def test_pushforward_through_a_loop_stores_no_history(device):
+    x, steps = T.dvector("x"), T.lscalar("steps")
+    last, _ = se.recur(lambda h, _: (T.sin(h) + x, None), x, length=steps)
+    f = se.function([x, steps], se.pushforward(last.sum(), x, x))
+    f(np.ones(100), 500)
+    assert f.stats.peak_bytes < 20 * 800
+
+
+def test_a_loop_built_from_primitives_offers_its_residuals():
+    x, scope = T.dscalar("x"), Scope()
+    state = parameter(scope, *x._value.type)
+    [final], _, _ = Scan(step_parameter(scope), 3, (Carry(state, x._value, multiply(state, state)),)).run()
+    assert se.grad(T.TensorVariable(final), x).eval({x: 2}) == 8 * 2**7

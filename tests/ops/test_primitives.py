@@ -1,5 +1,6 @@
 """Every primitive and scalar function has a meaning, a gradient, and code for each device."""
 
+import dataclasses
 import importlib
 import pkgutil
 
@@ -22,7 +23,7 @@ FLOATS = [0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 1e-3, 7, 100, -100, np.inf, -np.
 def all_ops():
     for module in pkgutil.iter_modules(scanengine.ops.__path__, "scanengine.ops."):
         for item in vars(importlib.import_module(module.name)).values():
-            if isinstance(item, type) and issubclass(item, Op) and item is not Op:
+            if isinstance(item, type) and issubclass(item, Op) and dataclasses.is_dataclass(item):
                 yield item
 
 

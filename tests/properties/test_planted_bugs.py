@@ -36,7 +36,7 @@ def first_failure(claim, programs):
 
 
 def test_a_pass_that_pairs_the_wrong_steps_is_caught_and_named(monkeypatch):
-    monkeypatch.setattr(sums, "matmul", lambda a, g, **options: matmul(a, flip(g, [0]), **options))
+    monkeypatch.setattr(sums, "_over_all_steps", lambda a, g: matmul(a, flip(g, [0])))
     programs = seeded_programs(400, orders=[1], work=2000, effort=30)
     with_products = (p for p in programs if re.search(r"h\d+ @ x\d+", script.source(p)))
     program, error = first_failure(claims.each_pass_keeps_values, with_products)

@@ -1,10 +1,8 @@
 import copy
 import dataclasses
 import gzip
-import importlib
 import pickle
 import pickletools
-import pkgutil
 from collections import namedtuple
 from pathlib import Path
 
@@ -13,17 +11,18 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.graph.node import Op
 from scanengine.graph.sizes import FORMULAS
 from scanengine.graph.walk import ancestors
 from scanengine.ops.control import Guard
 from scanengine.ops.reduce import COMBINERS
 from scanengine.ops.scalar_functions import FUNCTIONS
+from scanengine.ops.scan import Scan
 from scanengine.runtime import pickling
 from scanengine.runtime.pickling import schema
 from scanengine.runtime.pickling.structs import Field, Struct
 from scanengine.shapecheck.faults import Code
 from tests.numeric import assert_same, breadth_device  # noqa: F401
+from tests.ops.test_primitives import all_ops
 
 X = np.arange(8.0).reshape(4, 2) / 8
 
@@ -109,13 +108,29 @@ def test_an_old_file_of_variables_can_still_be_differentiated(name, device):
     assert_same(results(*saved(name)), results(*variables()))
 
 
+@pytest.mark.parametrize("name", ["version-1", "version-2"])
+def test_an_old_file_gets_the_flags_that_origins_stood_for(name):
+    def flags(f):
+        nodes = ancestors(f._written.roots)
+        return [(node.op.is_gradient, node.origin.backward) for node in nodes if isinstance(node.op, Scan)]
+
+    assert set(flags(saved(name)[0])) == set(flags(sample()[0])) == {(False, False), (True, True)}
+
+
+def test_the_custom_derivatives_of_an_old_file_keep_their_rules():
+    f, w, _ = saved("version-2")
+    x, at, cost = (T.TensorVariable(each) for each in (*f._written.arguments, f._written.outputs[0]))
+    slope, before = se.grad(cost, w), w.get_value()
+    got = se.function([x, at], slope)(X, 1)
+    f(X, 1)
+    assert_same(got, before - w.get_value())
+    with pytest.raises(ValueError, match="cannot be differentiated again"):
+        se.grad(slope.sum(), w)
+
+
 def test_every_op_has_a_tag_in_the_format_and_a_place_in_the_sample():
-    modules = [
-        importlib.import_module(m.name) for m in pkgutil.iter_modules(se.ops.__path__, "scanengine.ops.")
-    ]
-    ops = {x for m in modules for x in vars(m).values() if isinstance(x, type) and issubclass(x, Op)}
     tagged = {struct.kind for struct in schema.OPS.values()}
-    assert ops - {Op, Guard} == tagged
+    assert set(all_ops()) - {Guard} == tagged
     roots = (*sample()[0]._written.roots, *linear_algebra()._written.roots)
     assert {type(node.op) for node in ancestors(roots, bodies=True)} == tagged
 

@@ -77,7 +77,8 @@ def _for_each_row(
     current = parameter(scope, *start.type)
     following, *rows = advance(step.as_size(), current)
     carry = Carry(current, start, assume(following, start.shape))
-    [final], stacked, _ = Scan(step, n, (carry,), (), tuple(map(Stack, rows)), None, reverse, "linalg").run()
+    loop = Scan(step, n, (carry,), (), tuple(map(Stack, rows)), None, reverse, "linalg", owes_residuals=False)
+    [final], stacked, _ = loop.run()
     matrices = (reshape(x, (*x.shape[:-2], x.shape[-1])) for x in stacked)
     return [final, *(move_axes(x, [0], x.ndim - 2) for x in matrices)]
 

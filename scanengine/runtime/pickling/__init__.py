@@ -31,7 +31,7 @@ from scanengine.tensor._convert import number_in
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable
 
-VERSION = 2
+VERSION = 3
 
 Reduced = tuple[Any, ...]
 

@@ -6,16 +6,21 @@ the tags of both versions, and takes none from `schema`, which moves on.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from scanengine.runtime.pickling.structs import Fields
+from scanengine.graph.node import Value
+from scanengine.graph.origin import inherit
+from scanengine.ops.custom import CustomDerivative, clip_gradient, refuse_gradient, with_gradients
+from scanengine.runtime.pickling.structs import VALUES, Fields
 
 Record = tuple[str, Fields]
 
 
 def migrate(version: int, kind: str, data: tuple[Any, ...]) -> Record:
     """The kind and the fields of a record. What comes before the fields in `data` only had to load first."""
-    return _from_version_1(kind, data) if version == 1 else (kind, data[-1])
+    kind, fields = _from_version_1(kind, data) if version == 1 else (kind, data[-1])
+    return kind, _node_2(fields) if version <= 2 and kind == "node" else fields
 
 
 # Version 1 gave a record's contents by position, and an object's by the names of its attributes.
@@ -71,3 +76,48 @@ def _node_1(op: str, attributes: Fields, inputs: Any, sizes: Any, names: Any, or
         "bounds": bounds,
         "origin": origin,
     }
+
+
+# Version 2 had three ops for custom derivatives, and took from a node's origin what flags now say.
+
+
+def _node_2(node: Fields) -> Fields:
+    op, fields = node["op"]
+    is_backward = node["origin"].backward
+    match op:
+        case "elementwise":
+            fields = fields | {"relaxed": is_backward and fields["function"] in ("add", "cast")}
+        case "scan":
+            fields = fields | {"gradient": is_backward}
+        case "scatter":
+            fields = fields | {"gradient": is_backward and fields["adds"]}
+        case "clip gradient" | "given gradient" | "refuse gradient":
+            with inherit(node["origin"]):
+                return node | _saved_custom(_custom_2(op, fields, VALUES.read(node["inputs"])))
+    return node | {"op": (op, fields)}
+
+
+def _custom_2(op: str, fields: Fields, inputs: tuple[Value, ...]) -> Value:
+    x, *others = inputs
+    if op == "clip gradient":
+        return clip_gradient(x, fields["low"], fields["high"])
+    if op == "refuse gradient":
+        return refuse_gradient(x, [x], fields["reason"])
+    return with_gradients(x, others[: len(others) // 2], others[len(others) // 2 :])
+
+
+def _saved_custom(x: Value) -> Fields:
+    """The op and the inputs of `x` as a file would have them, once the records behind them have loaded."""
+
+    def saved(values: Iterable[Value | None]) -> list[Any]:
+        return [each and (each.node, each.index) for each in values]
+
+    op = x.op
+    assert isinstance(op, CustomDerivative)
+    fields: Fields = {
+        "results": saved(op.results),
+        "cotangents": saved(op.cotangents),
+        "rule": saved(op.rule),
+    }
+    fields |= {"has tangent": True, "refusal": op.refusal}
+    return {"op": ("custom derivative", fields), "inputs": saved(x.inputs)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from scanengine.graph.origin import Frame, Origin, inherit
 from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
 from scanengine.ops import annotations as notes
 from scanengine.ops import control, elementwise, exchange, gather, leaves, movement, product, reduce, slices
+from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.scan import Carry, Feed, Scan, Stack
 from scanengine.runtime.pickling.structs import (
@@ -68,16 +70,25 @@ OPS: dict[str, Struct] = {
     "broadcast": Struct(movement.Broadcast, {}),
     "cholesky": Struct(Cholesky, {}),
     "clamped": Struct(notes.Clamped, {"written": Field("written")}),
-    "clip gradient": Struct(notes.ClipGradient, {"low": Field("low"), "high": Field("high")}),
     "concat": Struct(slices.Concat, {"axis": Field("axis")}),
     "cond": Struct(control.Cond, {}),
     "constant": Struct(leaves.Constant, {"array": Field("array")}, _constant, unsaved=("key",)),
+    "custom derivative": Struct(
+        CustomDerivative,
+        {
+            "results": Field("results", VALUES),
+            "cotangents": Field("cotangents", VALUES),
+            "rule": Field("rule", tuple_of(optional(VALUE))),
+            "has tangent": Field("has_tangent"),
+            "refusal": Field("refusal"),
+        },
+    ),
     "elementwise": Struct(
-        elementwise.Elementwise, {"function": Field("function"), "dtype": Field("dtype", DTYPE)}
+        elementwise.Elementwise,
+        {"function": Field("function"), "dtype": Field("dtype", DTYPE), "relaxed": Field("is_relaxed")},
     ),
     "from size": Struct(leaves.FromSize, {}),
     "gather": Struct(gather.Gather, {"axis": Field("axis")}),
-    "given gradient": Struct(notes.GivenGradient, {}),
     "input": Struct(
         leaves.Input,
         {
@@ -92,10 +103,9 @@ OPS: dict[str, Struct] = {
     "undefined": Struct(leaves.Undefined, {"dtype": Field("dtype", DTYPE)}),
     "log abs det": Struct(LogAbsDet, {}),
     "lu": Struct(LU, {}),
-    "matmul": Struct(product.MatMul, {}, unsaved=("is_hoisted",)),
+    "matmul": Struct(product.MatMul, {}, unsaved=("is_hoisted", "sums_steps")),
     "parameter": Struct(leaves.Parameter, {"scope": Field("scope", RECORD), "dtype": Field("dtype", DTYPE)}),
     "reduce": Struct(reduce.Reduce, {"kind": Field("kind"), "axes": Field("axes")}),
-    "refuse gradient": Struct(notes.RefuseGradient, {"reason": Field("reason")}),
     "require": Struct(notes.Require, {"obligation": Field("obligation", RECORD)}),
     "reshape": Struct(movement.Reshape, {}),
     "running sum": Struct(reduce.RunningSum, {"axis": Field("axis")}),
@@ -113,9 +123,14 @@ OPS: dict[str, Struct] = {
             "truncate": Field("truncate"),
             "checkpoint": Field("checkpoint"),
             "may stack": Field("may_stack"),
+            "gradient": Field("is_gradient"),
         },
+        functools.partial(Scan, owes_residuals=False),
+        unsaved=("owes_residuals",),
     ),
-    "scatter": Struct(gather.Scatter, {"axis": Field("axis"), "adds": Field("adds")}),
+    "scatter": Struct(
+        gather.Scatter, {"axis": Field("axis"), "adds": Field("adds"), "gradient": Field("is_gradient")}
+    ),
     "set slice": Struct(slices.SetSlice, {"adds": Field("adds")}),
     "slice": Struct(slices.Slice, {}),
     "solve": Struct(Solve, {"transposed": Field("transposed")}),

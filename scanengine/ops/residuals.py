@@ -1,7 +1,7 @@
 """Which values a loop offers to its backward loop, which recomputes all others.
 
-They are ordinary stacked results from the start, and pruned if nothing reads them. So the
-forward loop runs once whatever is differentiated, and higher derivatives need no special case.
+`Scan.run` adds them. They are ordinary stacked results from the start, and pruned if nothing reads
+them. So the forward loop runs once whatever is differentiated, and higher derivatives need no special case.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from scanengine.autodiff.extents import largest
 from scanengine.graph.node import Node, Value, varies
 from scanengine.graph.sizes import Substitution, product
-from scanengine.ops.annotations import Annotation
+from scanengine.ops.annotations import Annotation, inputs_read
 from scanengine.ops.control import Cond, cond
 from scanengine.ops.elementwise import Elementwise
+from scanengine.ops.extents import largest
 from scanengine.ops.gather import Gather
 from scanengine.ops.movement import Broadcast, Reshape, full, repeated_axes, zeros_like
 from scanengine.ops.predicates import ALWAYS, Flags
@@ -43,7 +43,8 @@ def with_residuals(loop: Scan) -> Scan:
         for x, row in stored.items():
             needed = regions[x.node]
             saved.append(row if needed == ALWAYS else cond(flags.of_any(needed.paths), row, zeros_like(row)))
-    return replace(loop, stacks=(*loop.stacks, *(Stack(value, is_residual=True) for value in saved)))
+    residuals = (Stack(value, is_residual=True) for value in saved)
+    return replace(loop, stacks=(*loop.stacks, *residuals), owes_residuals=False)
 
 
 def residual_in(stack: Stack) -> Value:
@@ -94,7 +95,7 @@ def _readers(loop: Scan) -> dict[Value, list[Node | None]]:
     """The nodes that read each value's contents. None stands for the loop itself."""
     readers: dict[Value, list[Node | None]] = {value: [None] for value in loop.step_results()}
     for node in loop.nodes:
-        for value in node.inputs[:1] if isinstance(node.op, Annotation) else node.operands:
+        for value in inputs_read(node) if isinstance(node.op, Annotation) else node.operands:
             readers.setdefault(value, []).append(node)
     return readers
 
@@ -104,7 +105,7 @@ def _end_of_sum(value: Value, readers: dict[Value, list[Node | None]]) -> Value:
     while len(found := readers.get(value, [])) == 1 and (node := found[0]) is not None:
         result = node.outputs[0]
         match node.op:
-            case Annotation() | Reshape():
+            case Annotation() | Reshape() if len(node.outputs) == 1:
                 pass
             case Broadcast() if 1 not in repeated_axes(result):
                 pass

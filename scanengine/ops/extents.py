@@ -52,7 +52,7 @@ def _element(x: Value, position: Size, depth: int) -> Size | None:
         case Reshape() if not x.inputs[0].ndim:
             return x.inputs[0].as_size()
         case Annotation() | Assume():
-            return _element(x.inputs[0], position, depth - 1)
+            return _element(x.inputs[x.index], position, depth - 1)
         case Slice():
             [span] = window_of(x.node)
             return _element(x.inputs[0], span.start + position * span.step, depth - 1)

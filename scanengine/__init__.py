@@ -9,13 +9,18 @@ import typing as _typing
 
 from scanengine import tensor
 from scanengine._config import config
-from scanengine.autodiff.gradients import disconnected_grad, grad, grad_clip
+from scanengine.autodiff.custom_vjp import custom_vjp
+from scanengine.autodiff.functional import grad, value_and_grad
+from scanengine.autodiff.gradients import disconnected_grad, grad_clip
 from scanengine.autodiff.linear_maps import hessian, jacobian, pushforward
 from scanengine.gpu.arrays import DeviceArray
+from scanengine.loops.associative import associative_scan
 from scanengine.loops.branches import ifelse
 from scanengine.loops.folds import foldl, foldr, map, reduce
+from scanengine.loops.mapping import vmap
 from scanengine.loops.protocol import until
 from scanengine.loops.recurrence import recur
+from scanengine.loops.repetition import while_loop
 from scanengine.loops.scan import scan
 from scanengine.runtime.debugprint import debugprint
 from scanengine.runtime.function import function
@@ -42,7 +47,9 @@ __all__ = [
     "ShapeError",
     "SharedVariable",
     "Watched",
+    "associative_scan",
     "config",
+    "custom_vjp",
     "debugprint",
     "disconnected_grad",
     "distributed",
@@ -64,6 +71,9 @@ __all__ = [
     "shared",
     "tensor",
     "until",
+    "value_and_grad",
+    "vmap",
+    "while_loop",
 ]
 
 

@@ -15,8 +15,8 @@ import numpy as np
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.graph.walk import ancestors
-from scanengine.loops import nests
 from scanengine.runtime.static import static_key
+from scanengine.tensor import _nests as nests
 from scanengine.tensor._shared import storage_of
 
 __all__ = ["wrap"]

@@ -1,30 +1,35 @@
-"""`grad`, and the functions that steer it."""
+"""Gradients of variables, and the functions that steer them."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, overload
+from typing import Any
 
 from scanengine.autodiff.forward import push_forward
 from scanengine.autodiff.held import held_values
-from scanengine.autodiff.reverse import connected, pull_back
-from scanengine.graph.node import Value
+from scanengine.autodiff.reverse import active_values, connected, pull_back
+from scanengine.graph.node import Node, Value
+from scanengine.graph.walk import block
 from scanengine.ops.annotations import mention, stop_gradient
 from scanengine.ops.custom import clip_gradient
 from scanengine.ops.elementwise import add, cast
 from scanengine.ops.movement import assume, full
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
+from scanengine.tensor import _nests as nests
 from scanengine.tensor._convert import TensorLike, as_tensor, converted, occurrences, to_dtype, to_value
 from scanengine.tensor._variable import TensorVariable
 
 
+def _as_nest(given: Any) -> Any:
+    return dict(given) if isinstance(given, Mapping) else given
+
+
 def variables_in(given: Any, what: str) -> list[TensorVariable]:
-    """One variable, or a list, tuple or dict of them, as a list."""
-    given = list(given.values()) if isinstance(given, Mapping) else given
-    items = list(given) if isinstance(given, list | tuple) else [given]
+    """The leaves of a nest of variables."""
+    items: list[Any] = [None] if given is None else nests.flatten(_as_nest(given))[0]
     for item in items:
         if not isinstance(item, TensorVariable):
             raise TypeError(f"{what} must be a variable or a list of them, but holds {type(item).__name__}")
@@ -32,12 +37,8 @@ def variables_in(given: Any, what: str) -> list[TensorVariable]:
 
 
 def like(given: Any, results: list[TensorVariable]) -> Any:
-    """`results` as `given` came: one variable, a dict, a tuple or a list."""
-    if isinstance(given, TensorVariable):
-        return results[0]
-    if isinstance(given, Mapping):
-        return dict(zip(given, results, strict=True))
-    return tuple(results) if isinstance(given, tuple) else results
+    """`results` in the nest of `given`."""
+    return nests.unflatten(nests.flatten(_as_nest(given))[1], results)
 
 
 def zero_derivative(x: Value) -> Value:
@@ -48,7 +49,12 @@ class Request:
     """The variables that a derivative of `results` is asked for, checked to bear on them."""
 
     def __init__(
-        self, results: list[Value], wrt: Any, consider_constant: Any, disconnected_inputs: str
+        self,
+        results: list[Value],
+        wrt: Any,
+        consider_constant: Any,
+        disconnected_inputs: str,
+        stacklevel: int = 3,
     ) -> None:
         if disconnected_inputs not in ("raise", "warn", "ignore"):
             raise ValueError(
@@ -66,7 +72,7 @@ class Request:
                 message = f"the cost does not depend on {variable!r}"
                 if disconnected_inputs == "raise":
                     raise ValueError(f"{message}; pass disconnected_inputs='ignore' to get zeros for it")
-                warnings.warn(f"{message}, so its gradient is zero", stacklevel=3)
+                warnings.warn(f"{message}, so its gradient is zero", stacklevel=stacklevel)
 
     def cotangents(self, seeds: Sequence[tuple[Value, Value]]) -> list[Value | None]:
         """One for each target; None where it is zero."""
@@ -77,6 +83,12 @@ class Request:
             terms = [cast(term, x.dtype) for value in values if (term := found.get(value))]
             totals.append(reduce(add, terms) if terms else None)
         return totals
+
+    def nodes_between(self, results: Sequence[Value]) -> set[Node]:
+        """Those that a derivative of `results` goes through, inside loops too."""
+        targets = [x for values in self._occurrences for x in values]
+        active = active_values(block(results, None), results, targets, self._constants)
+        return {x.node for x in active.difference(targets)}
 
     def pushed_forward(self, tangents: Sequence[Value], results: Sequence[Value]) -> list[Value]:
         """The tangent of each result, given one for each target."""
@@ -118,43 +130,16 @@ def _seeds(
     return seeds
 
 
-@overload
-def grad(cost: TensorVariable | None, wrt: TensorVariable, **options: Any) -> TensorVariable: ...
-@overload
-def grad(
-    cost: TensorVariable | None, wrt: Sequence[TensorVariable], **options: Any
-) -> list[TensorVariable]: ...
-@overload
-def grad(
-    cost: TensorVariable | None, wrt: Mapping[Any, TensorVariable], **options: Any
-) -> dict[Any, TensorVariable]: ...
-def grad(  # type: ignore[misc]
+def gradients_of(
     cost: TensorVariable | None,
     wrt: Any,
-    *,
     consider_constant: Sequence[TensorVariable] | None = None,
     disconnected_inputs: str = "raise",
     known_grads: Mapping[TensorVariable, TensorLike] | None = None,
 ) -> Any:
-    """The gradient of the scalar `cost` with respect to a variable, or to each of a list or a dict.
-
-    Nothing flows back from `consider_constant`, nor through integers. `known_grads` gives the
-    gradients of further variables, with or without a cost.
-
-    Raises
-    ------
-    ValueError
-        If the cost does not depend on one of `wrt`, unless `disconnected_inputs` is ``"warn"``
-        or ``"ignore"``: its gradient is then zero.
-
-    Examples
-    --------
-    >>> x = T.scalar("x")
-    >>> float(se.grad(x**3, x).eval({x: 2}))
-    12.0
-    """
+    """`grad` of a variable."""
     seeds = _seeds(cost, known_grads or {})
-    request = Request([value for value, _ in seeds], wrt, consider_constant, disconnected_inputs)
+    request = Request([value for value, _ in seeds], wrt, consider_constant, disconnected_inputs, 4)
     return request.answer(request.pulled_back(seeds), [value for pair in seeds for value in pair])
 
 

@@ -163,6 +163,7 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
         name=loop.name,
         may_stack=loop.may_stack,
         is_gradient=True,
+        is_batch=loop.is_batch,
     )
     finals, stacked, _ = backward.run()
     final_of = dict(zip(backward.carries, finals, strict=True))

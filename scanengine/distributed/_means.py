@@ -27,7 +27,7 @@ from scanengine.ops.gather import Gather
 from scanengine.ops.leaves import Parameter, constant
 from scanengine.ops.movement import Broadcast, Reshape, Transpose, reshape
 from scanengine.ops.product import MatMul
-from scanengine.ops.reduce import Reduce, RunningSum
+from scanengine.ops.reduce import CumSum, Reduce
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, Slice
 from scanengine.tensor._variable import TensorVariable
@@ -103,7 +103,7 @@ class _Forms(dict[Value, _Form | None]):
                 results = loop.step_results()[: len(loop.carries) + len(loop.stacks)]
                 form = self.get(results[value.index], _Form()) if value.index < len(results) else _Form()
                 return None if form is None or any(map(loop.encloses, form.scalars)) else form
-            case Annotation() | Broadcast() | Reshape() | Slice() | Transpose() | RunningSum(), inputs:
+            case Annotation() | Broadcast() | Reshape() | Slice() | Transpose() | CumSum(), inputs:
                 return self[inputs[value.index]]
             case Reduce("sum") | Elementwise("cast" | "negative") | Gather(), [x, *_]:
                 return self.get(x, _Form())

@@ -25,7 +25,7 @@ from scanengine.lowering.slots import plan_slots
 from scanengine.passes.rewrite import Target
 from scanengine.tensor._shared import on_host
 
-_TARGET = Target(product_rows=1 << 62)
+_TARGET = Target(product_rows=1 << 62, lanes=1 << 16)
 """A product with fixed weights stays one however few its rows, and batching it over time always pays."""
 
 

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import Size
 
+MEMBERS = "<vmap>"
+"""The name of a loop over the members of a `vmap`."""
+
 
 class TracedLoop(NamedTuple):
     name: str | None

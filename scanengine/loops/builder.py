@@ -12,7 +12,7 @@ from scanengine.graph.node import Node, Scope, Value, scalars_in, varies, waterm
 from scanengine.graph.printing import titled
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import maximum
-from scanengine.graph.tracing import TracedLoop, tracing
+from scanengine.graph.tracing import MEMBERS, TracedLoop, tracing
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.loops.protocol import Returned, Tapped, Updates
 from scanengine.loops.sequences import checked_length, tap_sources
@@ -138,7 +138,13 @@ class _Trace:
         spec = self.spec
         stop = None if returned.stop is None else _condition(returned.stop._value)
         loop = Scan(
-            self.step, self.length, tuple(carries), tuple(self.feeds), tuple(map(Stack, outputs)), stop
+            self.step,
+            self.length,
+            tuple(carries),
+            tuple(self.feeds),
+            tuple(map(Stack, outputs)),
+            stop,
+            name=spec.name,
         )
         self._check_listed(loop)
         loop = self._reading_updates(loop, carries[len(carries) - len(returned.updates) :])
@@ -148,10 +154,10 @@ class _Trace:
         return replace(
             loop,
             stacks=stacks,
-            name=spec.name,
             truncate=spec.truncate,
             checkpoint=spec.checkpoint,
             may_stack=spec.checkpoint != 1,
+            is_batch=spec.name == MEMBERS,
         )
 
     def _is_new(self, value: Value) -> bool:
@@ -203,6 +209,6 @@ def _with_fixed_shape(loop: Scan, index: int, output: Value) -> Value:
     at_first_step = Rebuilder(without_access_checks, values=first, enter=loop.encloses)
     at_first_step.run(scalars_in(output.shape))
     shape = tuple(maximum(size, 0) for size in at_first_step.sizes(output.shape))
-    checks = Checks(f"output {index}", output)
+    checks = Checks(f"output {index}" if loop.name != MEMBERS else f"result {index} of vmap", output)
     checks.same_shape(output.shape, shape, Code.OUTPUT_VARIES)
     return checks.attach(assume(output, shape))

@@ -13,6 +13,7 @@ import numpy as np
 
 from scanengine.tensor._convert import TensorLike, as_tensor
 from scanengine.tensor._narrowing import warn
+from scanengine.tensor._nests import Opaque
 from scanengine.tensor._shared import SharedVariable
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 
@@ -67,7 +68,7 @@ def read_updates(given: Any) -> Updates:
 
 
 @dataclass(frozen=True)
-class until:
+class until(Opaque):
     """Returned last from a step: stop after the first step at which the scalar `condition` is true."""
 
     condition: TensorLike

@@ -5,12 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from scanengine.loops import nests
 from scanengine.loops.builder import LoopSpec, build_loop, positive_or_none
 from scanengine.loops.protocol import Returned, Tapped, Updates, name_unnamed, parameter_names, read_output
+from scanengine.tensor import _nests as nests
 from scanengine.tensor._convert import as_tensor
 from scanengine.tensor._shapes import flip
 from scanengine.tensor._variable import TensorVariable
+
+
+def as_states(init: Any) -> list[Tapped]:
+    starts, structure = nests.flatten(init)
+    return [
+        Tapped(as_tensor(x), (-1,), path)
+        for x, path in zip(starts, nests.paths(structure, "init"), strict=True)
+    ]
+
+
+def advanced_state(init: Any, returned: Any) -> list[TensorVariable]:
+    """The leaves of the state that a step has `returned`, which must have the nest of `init`."""
+    if (leaves := nests.leaves_like(nests.flatten(init)[1], returned)) is None:
+        raise TypeError(
+            f"the state starts as {nests.outline(init)}, but the step returned {nests.outline(returned)}"
+        )
+    return list(map(read_output, leaves))
+
+
+def loop_name(step: Callable[..., Any]) -> str | None:
+    name = getattr(step, "__name__", "")
+    return name if name.isidentifier() else None
 
 
 def recur(
@@ -24,7 +46,7 @@ def recur(
 ) -> tuple[Any, Any]:
     """Run ``state, y = step(state, x)`` along `xs`, and return the last state and the stacked `y`.
 
-    `init`, `xs` and `y` may each be an array, None, or any nest of tuples, lists and dicts.
+    `init`, `xs` and `y` may each be an array, None, or any nest of tuples, lists, dicts and dataclasses.
 
     Parameters
     ----------
@@ -58,27 +80,20 @@ def recur(
                 f"the step must return a pair (state, output), but returned {nests.outline(returned)}; "
                 "the output may be None"
             )
-        if (advanced := nests.leaves_like(of_state, returned[0])) is None:
-            raise TypeError(
-                f"the state starts as {nests.outline(init)}, "
-                f"but the step returned {nests.outline(returned[0])}"
-            )
+        advanced = advanced_state(init, returned[0])
         outputs, of_output = nests.flatten(returned[1])
-        return Returned([read_output(x) for x in advanced + outputs], Updates(), None)
+        return Returned([*advanced, *map(read_output, outputs)], Updates(), None)
 
-    name = getattr(step, "__name__", "")
     spec = LoopSpec(
         [Tapped(as_tensor(x), (0,)) for x in sequences],
-        [
-            Tapped(as_tensor(x), (-1,), path)
-            for x, path in zip(starts, nests.paths(of_state, "init"), strict=True)
-        ],
+        as_states(init),
         length,
         backwards=bool(reverse),
         equal_lengths=True,
-        name=name if name.isidentifier() else None,
+        name=loop_name(step),
         checkpoint=positive_or_none(checkpoint, "checkpoint"),
     )
-    built = build_loop(traced, spec)
+    with nests.suggesting_arrays((init, xs)):
+        built = build_loop(traced, spec)
     stacked = [flip(rows, 0) if reverse else rows for rows in built.stacked[len(starts) :]]
     return nests.unflatten(of_state, built.finals.values()), nests.unflatten(of_output, stacked)

@@ -22,7 +22,7 @@ from scanengine.ops.leaves import BOOL, Constant, FromSize, Iota, Undefined
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.predicates import Branch, is_flag, truth_of
 from scanengine.ops.product import MatMul
-from scanengine.ops.reduce import RunningSum
+from scanengine.ops.reduce import CumSum
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, SetSlice, Slice, window_of
 from scanengine.passes.pipeline import PIPELINES, optimise
@@ -155,7 +155,7 @@ def _computed(here: Block, node: Node) -> View:
         case Concat() as concat:
             for part, window in zip(node.inputs, concat.windows(value), strict=True):
                 here.copy(here.view(part), target.sliced(window), node.origin)
-        case RunningSum(axis):
+        case CumSum(axis):
             here.emit(kernels.cumsum(here.view(node.inputs[0]), target, axis, node.origin))
         case _:
             raise NotImplementedError(f"{node.op.label} has no lowering")

@@ -103,6 +103,20 @@ class Undefined(Op):
         return np.zeros(sizes, self.dtype)
 
 
+@dataclass(frozen=True)
+class Lanes(Op):
+    """How many independent elements it takes to keep the device busy. The first pass puts the number in."""
+
+    def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
+        return TensorType(INDEX, ())
+
+
+def lanes() -> Value:
+    value = apply(Lanes())
+    value.declare_range(1, math.inf)
+    return value
+
+
 def new_input(dtype: DType, shape: Shape, name: str | None = None, storage: Any = None) -> Value:
     value = apply(Input(TensorType(dtype, shape), storage))
     value.name = name

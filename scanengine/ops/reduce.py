@@ -147,7 +147,7 @@ def _scaled(x: Value, exponent: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class RunningSum(Linear):
+class CumSum(Linear):
     axis: int
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -157,10 +157,10 @@ class RunningSum(Linear):
         return np.cumsum(inputs[0], self.axis, inputs[0].dtype)
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
-        return [flip(running_sum(flip(cotangent, [self.axis]), self.axis), [self.axis])]
+        return [flip(cumsum_along(flip(cotangent, [self.axis]), self.axis), [self.axis])]
 
     def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
-        return running_sum(inputs[0], self.axis + 1)
+        return cumsum_along(inputs[0], self.axis + 1)
 
     def source_axes(self, result: Value, axis: int) -> dict[int, int] | None:
         return None if axis == self.axis else {0: axis}
@@ -171,5 +171,5 @@ def reduce(kind: str, x: Value, axes: Iterable[int]) -> Value:
     return cast(apply(Reduce(kind, axes), [cast(x, compute_dtype(x.dtype))]), x.dtype) if axes else x
 
 
-def running_sum(x: Value, axis: int) -> Value:
-    return cast(apply(RunningSum(axis), [cast(x, compute_dtype(x.dtype))]), x.dtype)
+def cumsum_along(x: Value, axis: int) -> Value:
+    return cast(apply(CumSum(axis), [cast(x, compute_dtype(x.dtype))]), x.dtype)

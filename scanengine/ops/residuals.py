@@ -40,6 +40,7 @@ def with_residuals(loop: Scan) -> Scan:
         costly = (_end_of_sum(node.outputs[0], readers) for node in loop.nodes if _is_worth_saving(node))
         stored = {x: x for x in costly if regions[x.node] == ALWAYS and not varies(x.shape, loop.scope)}
         stored |= {x: row for x, array in _read_from_buffers(loop) if (row := _as_row(x, array, loop))}
+        stored |= {x: x for x in _results_of_members_loops(loop)}
         for x, row in stored.items():
             needed = regions[x.node]
             saved.append(row if needed == ALWAYS else cond(flags.of_any(needed.paths), row, zeros_like(row)))
@@ -51,6 +52,13 @@ def residual_in(stack: Stack) -> Value:
     """The value that a residual stands for. It is stored with zeros where it is not needed, or is short."""
     row = stack.value.inputs[1] if isinstance(stack.value.op, Cond) else stack.value
     return row.inputs[1] if isinstance(row.op, SetSlice) else row
+
+
+def _results_of_members_loops(loop: Scan) -> Iterator[Value]:
+    """Once the members are batched, to store these is free, and saves running their loops again."""
+    for node in loop.nodes if loop.is_batch else ():
+        if isinstance(node.op, Scan) and not any(varies(x.shape, loop.scope) for x in node.outputs):
+            yield from node.outputs
 
 
 def _read_from_buffers(loop: Scan) -> Iterator[tuple[Value, Value]]:

@@ -14,6 +14,7 @@ from scanengine.graph.node import Node, Op, Scope, TensorType, Value, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder, Rule
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.tracing import MEMBERS
 from scanengine.graph.walk import block
 from scanengine.ops.leaves import Parameter, parameter, step_parameter
 from scanengine.ops.movement import assume
@@ -74,6 +75,8 @@ class Scan(Op):
     """Whether a pass may spend memory in proportion to the length."""
     is_gradient: bool = False
     """Whether it is part of a backward pass, which may widen its totals and flush subnormals to zero."""
+    is_batch: bool = False
+    """Whether its steps are the members of a `vmap`: see Note [Members] in ``passes/vectorise``."""
     owes_residuals: bool = True
     """Whether `run` has yet to add what a gradient would read. Passes come later, and owe none."""
 
@@ -212,7 +215,7 @@ class Scan(Op):
 
     @property
     def label(self) -> str:
-        return f"scan `{self.name}`" if self.name else "scan"
+        return "vmap" if self.name == MEMBERS else f"scan `{self.name}`" if self.name else "scan"
 
 
 def feed_of(scope: Scope, source: Value) -> Feed:

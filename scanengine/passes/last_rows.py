@@ -69,7 +69,9 @@ def read_last_rows(roots: Roots, target: Target) -> Roots:
 
 
 def _is_history(x: Value) -> bool:
-    return isinstance(x.op, Scan) and not x.op.reverse and x in x.op.results(x.node).stacked
+    return (
+        isinstance(x.op, Scan) and not (x.op.reverse or x.op.is_batch) and x in x.op.results(x.node).stacked
+    )
 
 
 def _find_reads(nodes: Sequence[Node]) -> dict[Node, _Read]:

@@ -8,6 +8,7 @@ from functools import partial
 from scanengine._dump import dump
 from scanengine.passes.defer import defer_products
 from scanengine.passes.hoist import hoist, segment_loops
+from scanengine.passes.lanes import count_lanes
 from scanengine.passes.last_rows import read_last_rows
 from scanengine.passes.layouts import move_transposes
 from scanengine.passes.linalg import expand_linalg
@@ -23,12 +24,21 @@ from scanengine.passes.sums import sum_after_loops
 from scanengine.passes.totals import widen_scatters, widen_totals
 from scanengine.passes.unstack import unstack
 from scanengine.passes.untaken import foresee_branches
+from scanengine.passes.vectorise import vectorise
 from scanengine.passes.verify import is_verifying, verify
 from scanengine.shapecheck.listing import as_text
 
 Pass = Callable[[Roots, Target], Roots]
 
-REQUIRED: Sequence[Pass] = (prune, read_last_rows, prune, widen_totals, widen_scatters)
+REQUIRED: Sequence[Pass] = (
+    count_lanes,
+    prune,
+    read_last_rows,
+    prune,
+    vectorise,
+    widen_totals,
+    widen_scatters,
+)
 """What the interface promises of memory and accuracy. Every device runs these, the reference too."""
 
 
@@ -38,10 +48,12 @@ PIPELINES: dict[str, Sequence[Pass]] = {
     "None": _PLAIN,
     "fast_compile": (*_PLAIN, simplify),
     "fast_run": (
+        count_lanes,
         prune,
         simplify,
         read_last_rows,
         prune,
+        vectorise,
         compute_ranges,
         simplify_loops,
         expand_linalg,

@@ -20,6 +20,8 @@ class Target(NamedTuple):
     """From how many rows a product in a step is as fast as a batched one. None if it never is."""
     rematerialises: bool = False
     """Whether a loop over segments of a few steps each costs little more than one loop."""
+    lanes: int = 64
+    """How many independent elements it takes to keep it busy."""
 
 
 class RewriteError(Exception):

@@ -16,11 +16,11 @@ from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
-from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter, Undefined
+from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.product import MatMul
-from scanengine.ops.reduce import COMBINERS, Reduce, RunningSum
+from scanengine.ops.reduce import COMBINERS, CumSum, Reduce
 from scanengine.ops.scalar_functions import FUNCTIONS
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, SetSlice, Slice, window_of
@@ -188,7 +188,7 @@ def _linalg(node: Node) -> Problems:
 
 def _reduction(node: Node) -> Problems:
     op = node.op
-    assert isinstance(op, Reduce | RunningSum)
+    assert isinstance(op, Reduce | CumSum)
     yield from _counts(node, 1)
     if isinstance(op, Reduce) and op.kind not in COMBINERS:
         yield f"there is no reduction {op.kind!r}"
@@ -259,12 +259,13 @@ _RULES: dict[type[Op], Callable[[Node], Problems]] = {
     Guard: _annotation,
     Input: _leaf,
     Iota: _leaf,
+    Lanes: _leaf,
     Undefined: _leaf,
     MatMul: _matmul,
     Parameter: _leaf,
     Reduce: _reduction,
     Reshape: _reshape,
-    RunningSum: _reduction,
+    CumSum: _reduction,
     Scan: _scan,
     Scatter: _indexing,
     SetSlice: _slice,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,9 +17,9 @@ from scanengine._collector import without_full_collections
 from scanengine._config import config, parse_setting
 from scanengine._locks import new_lock
 from scanengine.autodiff.held import holding
+from scanengine.autodiff.transformed import name_in_module
 from scanengine.graph.node import watermark
 from scanengine.graph.tracing import traced_loops
-from scanengine.loops import nests
 from scanengine.loops.protocol import NOT_AN_OUTPUT, Updates
 from scanengine.runtime.devices import backend_for
 from scanengine.runtime.function import Function, Stats, function
@@ -29,6 +28,7 @@ from scanengine.runtime.jit_updates import Applied, OwnState, holds_updates, in_
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.static import static_key
 from scanengine.runtime.watching import Snapshot, Watched, watching
+from scanengine.tensor import _nests as nests
 from scanengine.tensor._variable import TensorVariable
 
 _PLAIN = frozenset([np.ndarray, *NUMBERS, *np.sctypeDict.values()])
@@ -137,9 +137,7 @@ class Jitted:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name if it decorates a function of a module, and otherwise with the function inside."""
-        name = getattr(self, "__qualname__", "")
-        module: Any = sys.modules.get(self.__module__)
-        if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self:
+        if name := name_in_module(self):
             return name
         options = {
             "device": self._device,
@@ -252,7 +250,7 @@ class Jitted:
         applied: list[Applied] = []
         token = _applied.set(applied)
         try:
-            with watching() as log:
+            with watching() as log, nests.suggesting_arrays(self._traced_part(call)):
                 results, updates = self._apply(call, inputs), Updates()
         finally:
             _applied.reset(token)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from scanengine.graph.node import Value, watermark
 from scanengine.graph.printing import titled
 from scanengine.graph.rebuild import Rebuilder
-from scanengine.loops import nests
 from scanengine.loops.protocol import Updates, read_updates
 from scanengine.loops.states import as_state
 from scanengine.shapecheck.faults import Code
+from scanengine.tensor import _nests as nests
 from scanengine.tensor._shared import SharedVariable
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 

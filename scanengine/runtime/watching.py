@@ -27,6 +27,7 @@ import numpy as np
 
 from scanengine.runtime.static import Unique, static_key
 from scanengine.sampling.stream import RandomStream
+from scanengine.tensor._nests import Opaque
 from scanengine.tensor._shared import SharedVariable
 
 _END = object()
@@ -36,7 +37,7 @@ _SCALARS = (int, float, complex, str, bytes, range, np.generic, np.dtype, types.
 """What is compared by value. Everything else is compared by identity."""
 
 
-class Watched(Unique):
+class Watched(Unique, Opaque):
     """A base for objects whose attributes `jit` follows, as it does those of an ``nn.Module``.
 
     A function is traced again when an attribute that it read has changed. To read the object's ``vars``

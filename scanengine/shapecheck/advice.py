@@ -46,7 +46,8 @@ def _array_too_short(case: Case) -> Iterator[str]:
 
 
 def _batch_first(case: Case) -> Iterator[str]:
-    for operand, other in _pairs(case):
+    is_mapped = any(loop.is_batch for loop in case.failure.loops)
+    for operand, other in [] if is_mapped else _pairs(case):
         cause = case.cause_of(operand)
         is_second_axis = cause and cause.is_scanned and cause.axis == 1 and isinstance(cause.value.op, Input)
         if cause and is_second_axis and operand.axis == 0 and case.known(cause.value.shape[0]) == other.size:

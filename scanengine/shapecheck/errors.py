@@ -21,6 +21,8 @@ class ShapeError(ValueError):
         ``"build"``, ``"preflight"`` (at the call, before any launch) or ``"runtime"``.
     steps
         The iteration of each enclosing loop, outermost first; empty where every step fails alike.
+    members
+        The same for the member of each enclosing `vmap`.
     shapes
         The operands' shapes. A dim that is not known yet is its name, or None.
     origin
@@ -32,6 +34,7 @@ class ShapeError(ValueError):
     steps: tuple[int, ...]
     shapes: tuple[ReportedShape, ...]
     origin: traceback.StackSummary
+    members: tuple[int, ...] = ()
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from scanengine.graph.node import Value
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Shape
+from scanengine.graph.tracing import MEMBERS
 
 
 class Code(Enum):
@@ -36,10 +37,12 @@ class Code(Enum):
     TOO_MANY_INDICES = "S019"  # none
     OVERFLOW = "S020"  # the integer, and the least and the most that the dtype takes
     DRAW = "S021"  # none
+    MEMBERS = "S022"  # the two lengths
+    MAX_STEPS = "S023"  # max_steps
     NOT_FINITE = "F001"  # 1 for an infinity, 2 for a NaN
 
 
-ACCESSES = (Code.INDEX, Code.EMPTY_REDUCTION, Code.OVERFLOW, Code.DRAW)
+ACCESSES = (Code.INDEX, Code.EMPTY_REDUCTION, Code.OVERFLOW, Code.DRAW, Code.MAX_STEPS)
 """Faults that count only where they are reached. The ops behind them are safe to run regardless."""
 
 LoopTitle = tuple[str | None, str, int, int]
@@ -84,6 +87,14 @@ class StepTaken(NamedTuple):
     integers: tuple[tuple[str, int], ...] = ()
     """The step's integer scalar arguments, by name."""
 
+    @property
+    def is_batch(self) -> bool:
+        return self.title[0] == MEMBERS
+
+    @property
+    def unit(self) -> str:
+        return "member" if self.is_batch else "step"
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -102,5 +113,14 @@ class Failure:
     @property
     def steps(self) -> tuple[int, ...]:
         """Down to the innermost loop whose steps differ. An outer loop whose steps do not is at its first."""
-        depth = max((at + 1 for at, loop in enumerate(self.loops) if loop.step is not None), default=0)
-        return tuple(loop.step or 0 for loop in self.loops[:depth])
+        return _positions([loop for loop in self.loops if not loop.is_batch])
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The same for each `vmap`."""
+        return _positions([loop for loop in self.loops if loop.is_batch])
+
+
+def _positions(loops: Sequence[StepTaken]) -> tuple[int, ...]:
+    depth = max((at + 1 for at, loop in enumerate(loops) if loop.step is not None), default=0)
+    return tuple(loop.step or 0 for loop in loops[:depth])

@@ -38,7 +38,7 @@ def place(case: Case) -> str:
     parts += [f"in {failure.origin.layer}"] * bool(failure.origin.layer)
     for loop in failure.loops:
         of = "" if loop.length is None else f" of {loop.length}"
-        step = "every step of" if loop.step is None else f"step {loop.step}{of} in"
+        step = f"every {loop.unit} of" if loop.step is None else f"{loop.unit} {loop.step}{of} in"
         parts.append(f"{step} {_title(case, loop)}")
     if case.code is Code.NOT_FINITE:
         return f"{', '.join(parts)}; in the {'backward' if failure.origin.backward else 'forward'} pass"
@@ -47,6 +47,8 @@ def place(case: Case) -> str:
 
 def _title(case: Case, loop: StepTaken) -> str:
     name, filename, line, _ = loop.title
+    if loop.is_batch:
+        return f"the vmap at {case.line_at(filename, line)}"
     return f"scan `{name}`" if name else f"the scan at {case.line_at(filename, line)}"
 
 
@@ -145,10 +147,15 @@ def _source(case: Case, cause: Cause) -> str | None:
     match value.op:
         case Input():
             return _declaration(case, cause)
+        case Scan(is_batch=True):
+            return f"the number of members of the vmap at {case.line(origin)}"
         case Scan() as loop:
             return f"the number of steps of {loop.label if loop.name else 'the scan'} at {case.line(origin)}"
         case Parameter():
             name = f"`{value.name}`" if value.name else "an argument"
+            place = (origin.frame.filename, origin.frame.line)
+            if any(loop.is_batch and loop.title[1:3] == place for loop in case.failure.loops):
+                return f"{name}, which the vmap at {case.line(origin)} passes to each member"
             return f"{name}, which the scan at {case.line(origin)} passes to its step"
         case Constant():
             return f"a constant of shape {case.shape(value.shape)}"
@@ -183,7 +190,7 @@ def _integers(case: Case) -> Iterator[str]:
     for loop in failure.loops:
         if loop.integers:
             of = f" of {_title(case, loop)}" if len(failure.loops) > 1 else ""
-            yield f"at step {loop.step}{of}: {_equations(loop.integers)}"
+            yield f"at {loop.unit} {loop.step}{of}: {_equations(loop.integers)}"
     sizes = [size for operand in case.operands for cause in operand.causes for size in sizes_quoted(cause)]
     scalars = [leaf for leaf in leaves([*failure.details, *sizes]) if isinstance(leaf, Scalar)]
     given = [

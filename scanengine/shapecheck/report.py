@@ -55,7 +55,9 @@ def error_for(
         return FloatingPointError(message)
     kind = _KINDS.get(case.code, ShapeError)
     shapes = tuple(tuple(map(_reported, operand.shape)) for operand in case.operands)
-    return kind(message, case.code.value, failure.phase, failure.steps, shapes, case.origin.user_frames())
+    error = kind(message, case.code.value, failure.phase, failure.steps, shapes, case.origin.user_frames())
+    error.members = failure.members
+    return error
 
 
 def _reported(size: Size) -> int | str | None:

@@ -62,6 +62,10 @@ def headline(case: Case) -> str:
             return f"axis {axis} of {shape} is {found}, but must be {demanded} for {operation}"
         case Code.SPECIFIED, [given, _], _ if operation.endswith(("variable", "`")):
             return f"{operation} has shape {case.shape(_demanded(case))}, but is replaced by {given}"
+        case Code.OUTPUT_VARIES, _, []:
+            return f"{operation} is a history whose length differs between members, so it cannot be stacked"
+        case Code.OUTPUT_VARIES, [shape], [_, first] if operation.endswith("vmap"):
+            return f"{operation} differs in shape between members: axis {axis} of {shape} began as {first}"
         case Code.OUTPUT_VARIES, [shape], [_, first]:
             return f"{operation} of the step changes shape: axis {axis} of {shape} began as {first}"
         case Code.FIT, [target, given], _ if operation.endswith("_subtensor"):
@@ -82,6 +86,10 @@ def headline(case: Case) -> str:
             return f"the integer {number} does not fit {operation}, which takes {low} to {high}"
         case Code.DRAW, _, _:
             return f"cannot draw from {operation}"
+        case Code.MEMBERS, _, [first, second]:
+            return f"mapped axes of unequal length in {operation}: {first} members and {second}"
+        case Code.MAX_STEPS, _, [limit]:
+            return f"{operation} has run its max_steps of {limit}, and its condition still holds"
         case Code.NOT_FINITE, [shape], [level]:
             return _not_finite(case, "an infinity" if level == "1" else "a NaN", shape)
     against = f": {numbers[0]} against {numbers[1]}" if len(numbers) == 2 else ""

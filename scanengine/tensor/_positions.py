@@ -9,7 +9,7 @@ from scanengine.ops.elementwise import cast, elementwise
 from scanengine.ops.gather import scatter
 from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import full, reshape
-from scanengine.ops.reduce import reduce, running_sum
+from scanengine.ops.reduce import cumsum_along, reduce
 from scanengine.ops.slices import take_rows
 
 
@@ -18,8 +18,8 @@ def repeated_positions(counts: Value) -> Value:
     counts = cast(counts, INDEX)
     total = maximum(reshape(reduce("sum", counts, [0]), ()).as_size(), 0)
     ones = full(counts.shape, 1, INDEX)
-    run_ends = scatter(full((total + 1,), 0, INDEX), 0, [running_sum(counts, 0)], ones, adds=True)
-    return running_sum(take_rows(run_ends, 0, total), 0)
+    run_ends = scatter(full((total + 1,), 0, INDEX), 0, [cumsum_along(counts, 0)], ones, adds=True)
+    return cumsum_along(take_rows(run_ends, 0, total), 0)
 
 
 def true_positions(mask: Value) -> list[Value]:

@@ -14,7 +14,7 @@ from scanengine.ops.annotations import stop_gradient
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import from_size, iota
 from scanengine.ops.movement import reshape
-from scanengine.ops.reduce import reduce, running_sum
+from scanengine.ops.reduce import cumsum_along, reduce
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, finish, operand, to_axes, to_axis, to_dtype
@@ -161,7 +161,7 @@ def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> TensorV
     checks = Checks("cumsum", value)
     if axis is None or not value.ndim:
         value = reshape(value, [algebra.product(value.shape)])
-    return finish(checks, running_sum(_accumulated(value, dtype), to_axis(checks, axis or 0, value.ndim)))
+    return finish(checks, cumsum_along(_accumulated(value, dtype), to_axis(checks, axis or 0, value.ndim)))
 
 
 def _shift(reduction: _Reduction, x: Value) -> Value:

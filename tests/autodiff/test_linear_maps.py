@@ -89,6 +89,7 @@ def test_pushforward_through_early_stopping():
     [
         (lambda x: se.jacobian([x], x), TypeError, "one variable"),
         (lambda x: se.jacobian(x, T.vector()), ValueError, "does not depend"),
+        (lambda x: se.jacobian(x, x, mode="fast"), ValueError, "no mode 'fast'"),
         (lambda x: se.hessian(x, x), TypeError, "scalar variable"),
         (lambda x: se.pushforward(x, [x], [x, x]), ValueError, "2 tangent"),
         (lambda x: se.pushforward(x, x, x[0]), se.ShapeError, "pushforward"),
@@ -125,3 +126,21 @@ def test_a_loop_built_from_primitives_offers_its_residuals():
     state = parameter(scope, *x._value.type)
     [final], _, _ = Scan(step_parameter(scope), 3, (Carry(state, x._value, multiply(state, state)),)).run()
     assert se.grad(T.TensorVariable(final), x).eval({x: 2}) == 8 * 2**7
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse", "auto"])
+def test_every_mode_gives_the_jacobian(mode, device):
+    x, w = draw(5, (6, 2), (2, 2))
+    got = run(
+        lambda x, w: [*se.jacobian(h := looped(x, w), [x, w], mode=mode), se.jacobian(h, w, mode=mode)], x, w
+    )
+    assert_close(got, [*(want := numeric_jacobians(plain, x, w)), want[1]])
+
+
+def test_auto_gives_reverse_modes_values():
+    def build(a):
+        clipped = se.grad_clip(a, -1, 1) * np.array([1.0, 5, -7])
+        from_zero, _ = se.scan(lambda h: T.sqrt(h) + a, outputs_info=np.float64(0), n_steps=2)
+        return [se.jacobian(clipped, a), se.jacobian(from_zero, a)]
+
+    assert_same(run(build, 4.0), [[1.0, 1, -1], [1, 1.25]])

@@ -11,7 +11,7 @@ from tests.numeric import assert_close, assert_same, check_gradient, draw, run
 def test_step_that_widens_the_state_dtype_is_refused(device):
     """A float32 state fed float64 results is an error, never a silent cast."""
 
-    def running_sum(xs, start):
+    def cumsum_along(xs, start):
         x = T.matrix("x", dtype=xs.dtype.name)
         h0 = T.vector("h0", dtype=start.dtype.name)
         h, _ = se.scan(lambda x_t, h: h + x_t, sequences=[x], outputs_info=[h0])
@@ -20,9 +20,9 @@ def test_step_that_widens_the_state_dtype_is_refused(device):
     xs, start = draw(9, (4, 2), (2,))
     narrow = xs.astype("float32")
     want = start + np.cumsum(narrow, axis=0, dtype="float64")
-    assert_close([running_sum(narrow, start)], [want])
+    assert_close([cumsum_along(narrow, start)], [want])
     with pytest.raises((TypeError, ValueError)):
-        running_sum(xs, start.astype("float32"))
+        cumsum_along(xs, start.astype("float32"))
 
 
 def test_shared_update_inside_a_loop_carries_across_calls(device):

@@ -33,7 +33,7 @@ def test_one_program_with_every_primitive_and_its_gradient_matches_the_reference
     y = T.set_subtensor(T.inc_subtensor(y[at], y[at] ** 2)[1:, 0], T.arange(x.shape[0] - 1))
     y = T.set_subtensor(y[at], T.cos(y[at]))
     y = se.grad_clip(y, -9, 9).cumsum(0) * se.disconnected_grad(y) + x.shape[0] + T.ones_like(y)
-    square = x.T @ x
+    y, square = se.associative_scan(T.add, y), x.T @ x
     y = (
         se.distributed.all_sum(y)
         + T.linalg.inv(T.linalg.cholesky(square)).sum()

@@ -14,16 +14,16 @@ from scanengine.ops.control import Cond, Guard
 from scanengine.ops.elementwise import elementwise
 from scanengine.ops.exchange import all_sum
 from scanengine.ops.gather import gather, scatter
-from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter, Undefined, constant
+from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined, constant
 from scanengine.ops.movement import Assume, broadcast, reshape, spread, transpose
 from scanengine.ops.product import matmul
-from scanengine.ops.reduce import reduce, running_sum
+from scanengine.ops.reduce import cumsum_along, reduce
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Span, concatenate, set_slice, take_slice
 from tests.numeric import assert_close
 from tests.ops.test_primitives import all_ops
 
-LEAVES = {Constant, FromSize, Input, Iota, Parameter, Undefined}
+LEAVES = {Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined}
 CONTROL = {Cond, Guard, Scan}
 """Their rules are those of the transformations, which the property tests compare with plain loops."""
 WINDOW = (Span(0, 2), Span(2, 2, -2))
@@ -52,7 +52,7 @@ SAMPLES = {
     "broadcast": (lambda x: broadcast(x, (2, 4, 3)), floats(2, 1, 3)),
     "cholesky": (linalg.cholesky, definite),
     "concat": (lambda *xs: concatenate(xs, 1), floats(2, 3), floats(2, 1)),
-    "cumsum": (lambda x: running_sum(x, 1), floats(2, 3)),
+    "cumsum": (lambda x: cumsum_along(x, 1), floats(2, 3)),
     "gather": (lambda x, *at: gather(x, 1, at), floats(2, 3, 4, 2), positions(5), positions(5)),
     "gather a row": (lambda x, at: gather(x, 0, [at]), floats(3, 2), positions()),
     "log abs det": (lambda a: linalg.log_abs_det(a, linalg.lu(a)), definite),

@@ -50,6 +50,7 @@ def sample():
 def linear_algebra():
     x = T.dmatrix("x")
     cost = T.linalg.inv(T.linalg.cholesky(x.T @ x)).sum() + T.linalg.slogdet(x[:2])[1]
+    cost += se.vmap(lambda row: se.associative_scan(T.multiply, row))(x).sum()
     return se.function([x], se.grad(cost, x))
 
 

@@ -100,6 +100,7 @@ OPS: dict[str, Struct] = {
         unsaved=("type", "storage"),
     ),
     "iota": Struct(leaves.Iota, {}),
+    "lanes": Struct(leaves.Lanes, {}),
     "undefined": Struct(leaves.Undefined, {"dtype": Field("dtype", DTYPE)}),
     "log abs det": Struct(LogAbsDet, {}),
     "lu": Struct(LU, {}),
@@ -108,7 +109,7 @@ OPS: dict[str, Struct] = {
     "reduce": Struct(reduce.Reduce, {"kind": Field("kind"), "axes": Field("axes")}),
     "require": Struct(notes.Require, {"obligation": Field("obligation", RECORD)}),
     "reshape": Struct(movement.Reshape, {}),
-    "running sum": Struct(reduce.RunningSum, {"axis": Field("axis")}),
+    "running sum": Struct(reduce.CumSum, {"axis": Field("axis")}),
     "scan": Struct(
         Scan,
         {
@@ -124,6 +125,7 @@ OPS: dict[str, Struct] = {
             "checkpoint": Field("checkpoint"),
             "may stack": Field("may_stack"),
             "gradient": Field("is_gradient"),
+            "batch": Field("is_batch", default=False),
         },
         functools.partial(Scan, owes_residuals=False),
         unsaved=("owes_residuals",),

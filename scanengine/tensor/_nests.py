@@ -1,0 +1,158 @@
+"""Nests: tuples, lists, dicts and dataclasses inside one another, with arrays for leaves. None is empty."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from scanengine.tensor._variable import SymbolicShape
+
+
+class Structure(NamedTuple):
+    """A nest without its leaves. It is hashable, and that of a leaf is None."""
+
+    kind: Any
+    keys: tuple[Any, ...]
+    """A dict's keys, in its own order, or the names of a dataclass's fields."""
+    children: tuple[Structure | None, ...]
+    key_types: tuple[type, ...] = ()
+    """So that the keys 1, 1.0 and True make different structures."""
+    static: tuple[tuple[str, Any], ...] = ()
+    """The fields of a dataclass whose metadata has ``static``, with their values."""
+
+
+class Opaque:
+    """A base for classes that are leaves, even as dataclasses."""
+
+    __slots__ = ()
+
+
+_NOTHING = Structure(type(None), (), ())
+
+
+def flatten(nest: Any) -> tuple[list[Any], Structure | None]:
+    leaves: list[Any] = []
+    return leaves, _take_leaves(nest, leaves)
+
+
+def _take_leaves(nest: Any, leaves: list[Any]) -> Structure | None:
+    if isinstance(nest, (tuple, list)):
+        kind = tuple if type(nest) is SymbolicShape else type(nest)
+        return Structure(kind, (), tuple([_take_leaves(child, leaves) for child in nest]))
+    if isinstance(nest, dict):
+        children = tuple([_take_leaves(child, leaves) for child in nest.values()])
+        return Structure(dict, tuple(nest), children, tuple(map(type, nest)))
+    if nest is None:
+        return _NOTHING
+    if _is_record(nest):
+        fields = dataclasses.fields(nest)
+        static = tuple((x.name, getattr(nest, x.name)) for x in fields if x.metadata.get("static"))
+        names = tuple(x.name for x in fields if not x.metadata.get("static"))
+        children = tuple([_take_leaves(getattr(nest, name), leaves) for name in names])
+        return Structure(type(nest), names, children, tuple(type(value) for _, value in static), static)
+    leaves.append(nest)
+    return None
+
+
+def _is_record(x: Any) -> bool:
+    kind = type(x)
+    return hasattr(kind, "__dataclass_fields__") and not (isinstance(x, Opaque) or hasattr(kind, "__array__"))
+
+
+def unflatten(structure: Structure | None, leaves: Iterable[Any]) -> Any:
+    return _put_leaves(structure, iter(leaves))
+
+
+def _put_leaves(structure: Structure | None, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children, _, static = structure
+    items = [_put_leaves(child, leaves) for child in children]
+    if kind is dict:
+        return dict(zip(keys, items, strict=True))
+    if dataclasses.is_dataclass(kind):  # without __init__, whose checks may want arrays
+        record = object.__new__(kind)  # type: ignore[arg-type]
+        for name, item in (*zip(keys, items, strict=True), *static):
+            object.__setattr__(record, name, item)
+        return record
+    return None if structure is _NOTHING else getattr(kind, "_make", kind)(items)
+
+
+def leaves_like(structure: Structure | None, nest: Any) -> list[Any] | None:
+    """The leaves of `nest` in the order of `structure`, or None if it is built otherwise.
+
+    Dicts may differ in the order of their keys, and a list may stand for a tuple or the other way round.
+    """
+    if structure is None:
+        return [nest] if flatten(nest)[1] is None else None
+    if (items := _children_like(structure, nest)) is None:
+        return None
+    found = [leaves_like(child, item) for child, item in zip(structure.children, items, strict=True)]
+    return None if None in found else [leaf for leaves in found for leaf in leaves or ()]
+
+
+def _children_like(structure: Structure, nest: Any) -> list[Any] | None:
+    kind, keys, children, _, static = structure
+    if not isinstance(nest, (tuple, list) if kind in (tuple, list) else kind):
+        return None
+    if kind is dict:
+        return [nest[key] for key in keys] if set(nest) == set(keys) else None
+    if dataclasses.is_dataclass(kind):
+        is_alike = all(getattr(nest, name) == value for name, value in static)
+        return [getattr(nest, name) for name in keys] if is_alike else None
+    return list(nest or ()) if len(nest or ()) == len(children) else None
+
+
+def spread_prefix(prefix: Any, structure: Structure | None) -> list[Any] | None:
+    """For each leaf of `structure`, the leaf or None of `prefix` that lies over it. None if they clash."""
+    if prefix is None or flatten(prefix)[1] is None:
+        return [prefix] * len(paths(structure, ""))
+    if structure is None or (items := _children_like(structure, prefix)) is None:
+        return None
+    found = [spread_prefix(item, child) for child, item in zip(structure.children, items, strict=True)]
+    return None if None in found else [leaf for leaves in found for leaf in leaves or ()]
+
+
+def _holds_numbers(nest: Any) -> bool:
+    """Whether some list in `nest` may have been meant as an array."""
+    if isinstance(nest, list) and nest and all(isinstance(x, int | float) for x in nest):
+        return True
+    items = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, list | tuple) else ()
+    return any(map(_holds_numbers, items))
+
+
+@contextmanager
+def suggesting_arrays(nest: Any) -> Iterator[None]:
+    """Add to an error in the block that a list of numbers in `nest` is no array."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        if _holds_numbers(nest) and error.args and "np.asarray" not in str(error):
+            hint = "a list is a nest of separate values here; if an array was meant, pass np.asarray(...)"
+            error.args = (f"{error.args[0]}\nhelp: {hint}", *error.args[1:])
+        raise
+
+
+def paths(structure: Structure | None, root: str) -> list[str]:
+    """How Python would reach each leaf from a variable called `root`, as in ``state['h'][0]``."""
+    if structure is None:
+        return [root]
+    kind, keys, children, *_ = structure
+    steps = [
+        f".{field}" for field in (keys if dataclasses.is_dataclass(kind) else getattr(kind, "_fields", ()))
+    ]
+    steps = steps or [f"[{key!r}]" for key in keys or range(len(children))]
+    return [path for step, child in zip(steps, children, strict=True) for path in paths(child, root + step)]
+
+
+class _Leaf:
+    def __repr__(self) -> str:
+        return "*"
+
+
+def outline(nest: Any) -> str:
+    """`nest` with a star for each leaf."""
+    leaves, structure = flatten(nest)
+    return repr(unflatten(structure, [_Leaf()] * len(leaves)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -45,9 +46,12 @@ class Builder:
         self.emit(Let(var := Var(value.dtype), value))
         return var
 
-    def index(self, size: Size) -> Size:
-        """`size` as it is now, computed once."""
-        return size if isinstance(size, int) else self.let(Index(size)).size
+    def index(self, size: Size, most: float = math.inf) -> Size:
+        """`size` as it is now, computed once. The caller knows that it lies between 0 and `most`."""
+        if isinstance(size, int):
+            return size
+        self.emit(Let(var := Var(most=most), Index(size)))
+        return var.size
 
     def alloc(self, dtype: DType, count: int, name: str) -> Buffer:
         self.emit(Alloc(buffer := Buffer(dtype, (count,), name, current_origin())))
@@ -69,9 +73,12 @@ class Builder:
         is_vector: bool = False,
         reductions: tuple[Reduction, ...] = (),
         until: Size = 0,
+        unroll: int = 1,
+        most: float = math.inf,
     ) -> Iterator[Size]:
-        counter = Var()
-        with self._inside(lambda body: For(counter, start, stop, body, is_vector, reductions, until)):
+        """The counter never exceeds `most`."""
+        counter = Var(most=most)
+        with self._inside(lambda body: For(counter, start, stop, body, is_vector, reductions, until, unroll)):
             yield counter.size
 
     @contextmanager

@@ -5,6 +5,7 @@ float16 is only storage: such a value can be loaded, stored and cast, and nothin
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
@@ -21,9 +22,9 @@ class Var(Variable):
 
     __slots__ = ("dtype",)
 
-    def __init__(self, dtype: DType = INDEX) -> None:
+    def __init__(self, dtype: DType = INDEX, most: float = math.inf) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.bounds = dtype, (0, most)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Alloc:
     """Give `buffer`, whose size is known, memory on the stack until the end of the block."""
 
     buffer: Buffer
+    is_shared: bool = False
+    """Whether it is in a GPU's shared memory instead, where the threads of a block see one copy."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Store:
     buffer: Buffer
     index: Size
     value: Expr
+    adds_atomically: bool = False
 
 
 class Reduction(NamedTuple):
@@ -112,6 +116,9 @@ class For:
     """Whether its iterations are independent but for `reductions`, and are to be lanes of a vector."""
     reductions: tuple[Reduction, ...] = ()
     until: Size = 0
+    unroll: int = 1
+    """How many iterations CUDA's compiler is to put in one pass. An array indexed by the counter can be in
+    registers only if that is all of them."""
 
 
 class Grain(NamedTuple):
@@ -158,6 +165,8 @@ class Routine:
 
     name: str
     dtype: DType | None = None
+    constants: tuple[int, ...] = ()
+    """For a CUDA template."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +204,8 @@ class Convention(Enum):
     """By a `Spawn`. It is given a part."""
     SUBROUTINE = auto()
     """By a `Call`."""
+    KERNEL = auto()
+    """By a launch on a GPU, once for each thread. It is given the numbers of its block and thread."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,4 +238,5 @@ INTRINSICS = {
     "round_to_half": "A float32, rounded to the nearest value that float16 has",
     "vector_power": "`power` of floats, with no branch or call",
     "vector_float64": "An int64 as a float64, by instructions that every vector has",
+    "shuffle_xor": "The second operand in the lane of the warp whose number differs by the bits of the first",
 }

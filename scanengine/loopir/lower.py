@@ -8,16 +8,14 @@ from dataclasses import replace
 
 from scanengine.graph.sizes import Size, at_most, ceil_divide, minimum
 from scanengine.loopir import ir
-from scanengine.loopir.builder import Builder, cast
+from scanengine.loopir.control import Lowering
 from scanengine.loopir.fuse import fuse_sweeps
 from scanengine.loopir.matmul import lower_matmul, lower_pack
 from scanengine.loopir.nests import lower_kernel
 from scanengine.loopir.partition import Target
 from scanengine.loopir.tiles import Tile, tiling_of
-from scanengine.loopir.walk import Copier
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Assign, Fail, If, Loop, Pack, Product, Read, Statement, flattened
-from scanengine.ops.leaves import INDEX
+from scanengine.lowering.program import Fail, Loop, Pack, Product, flattened
 from scanengine.perform import Status
 
 Failing = Callable[[Fail], tuple[int, Sequence[int]]]
@@ -27,14 +25,14 @@ _WORK_BETWEEN_POLLS = 1 << 20
 
 
 def work_function(statement: Kernel | Product | Pack, target: Target) -> ir.Function:
-    lowering = _Lowering(target, None)
+    lowering = _CpuLowering(target, None)
     lowering.statement(statement)
     return ir.Function(ir.Convention.ENTRY, _entry_parameters(), lowering.out.finish())
 
 
 def loop_function(loop: Loop, target: Target, failing: Failing) -> ir.Function:
     """It takes the steps from ``begin`` to ``end``, for one of ``parts`` tiles of the batch."""
-    given, lowering = _entry_parameters(), _Lowering(target, failing)
+    given, lowering = _entry_parameters(), _CpuLowering(target, failing)
     (begin, end, part, parts), out = (each.size for each in given), lowering.out
     if tiling := tiling_of(loop, target):
         loop = fuse_sweeps(loop)
@@ -61,45 +59,30 @@ def _entry_parameters() -> tuple[ir.Var, ...]:
     return tuple(ir.Var() for _ in ("begin", "end", "part", "parts"))
 
 
-class _Lowering:
+class _CpuLowering(Lowering):
     def __init__(self, target: Target, failing: Failing | None) -> None:
-        self.out = Builder()
+        super().__init__()
         self.tile: Tile | None = None
         self._target, self._failing = target, failing
         self._step: Size = 0
 
     def step(self, loop: Loop, done: Size) -> None:
-        outer, position = (self.out, self._step), loop.position(done)
-        self.out, self._step = Builder(), loop.counter.size
-        for statement in loop.body:
-            self.statement(statement)
-        body, (self.out, self._step) = self.out.finish(), outer
-        for each in Copier({loop.counter: position}).block(body):
-            self.out.emit(each)
+        outer, self._step = self._step, loop.counter.size
+        with self.substituting({loop.counter: loop.position(done)}):
+            for statement in loop.body:
+                self.statement(statement)
+        self._step = outer
 
-    def statement(self, statement: Statement) -> None:
-        out = self.out
-        match statement:
-            case Kernel() | Product() | Pack():
-                with out.group():
-                    self._work(statement)
-            case Assign(variable, value):
-                out.emit(ir.Set(variable, ir.Index(value)))
-            case Read(variable, view):
-                out.emit(ir.Set(variable, cast(ir.Load(view.buffer, view.offset), INDEX)))
-            case If(condition, body):
-                with out.only_if(condition):
-                    for each in body:
-                        self.statement(each)
-            case Fail() if self._failing:
-                number, registers = self._failing(statement)
-                for register, fact in zip(registers, statement.facts, strict=True):
-                    out.emit(ir.Store(ir.REGISTERS, register, ir.Index(fact)))
-                out.emit(ir.Exit(number))
-            case Loop():
-                self._inner_loop(statement)
-            case _:
-                raise AssertionError(f"{type(statement).__name__} is for the executor")
+    def fail(self, guard: Fail) -> None:
+        assert self._failing, "only a loop has guards"
+        number, registers = self._failing(guard)
+        for register, fact in zip(registers, guard.facts, strict=True):
+            self.out.emit(ir.Store(ir.REGISTERS, register, ir.Index(fact)))
+        self.out.emit(ir.Exit(number))
+
+    def work(self, work: Kernel | Product | Pack) -> None:
+        with self.out.group():
+            self._work(work)
 
     def _work(self, work: Kernel | Product | Pack) -> None:
         may_split = self.tile is None
@@ -113,7 +96,7 @@ class _Lowering:
             work = self.tile.of_product(work) if self.tile else work
             lower_matmul(self.out, work, self._target, self._step, may_split=may_split)
 
-    def _inner_loop(self, loop: Loop) -> None:
+    def loop(self, loop: Loop) -> None:
         """One that may be long runs in chunks, between which it tells the runtime how much it has done."""
         out, count = self.out, self.out.index(loop.count)
         works = (each.work for each in flattened(loop.body) if isinstance(each, Kernel | Product))

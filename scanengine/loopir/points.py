@@ -88,6 +88,12 @@ class Points:
                 value = self._as_stored.get(store.instruction) or self.values[store.instruction]
             self._out.emit(ir.Store(buffer, index, _narrowed(value, buffer.dtype)))
 
+    def add_atomically(self, store: Store, point: Point) -> None:
+        buffer, index = store.access.source, self._index(store.access, point)
+        assert isinstance(buffer, Buffer)
+        with self._out.only_if(_exists(store.access)):
+            self._out.emit(ir.Store(buffer, index, self.values[store.instruction], adds_atomically=True))
+
 
 def _narrowed(value: ir.Expr, dtype: DType) -> ir.Expr:
     return value if value.dtype == dtype else cast(cast(value, working_dtype(dtype)), dtype)

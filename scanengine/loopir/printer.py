@@ -47,8 +47,8 @@ class _Printer:
         match argument:
             case ir.Address(buffer, offset):
                 return f"&{self._name(buffer, 'b')}[{self._size(offset)}]"
-            case ir.Routine(name):
-                return name
+            case ir.Routine(name, _, constants):
+                return name + (f"<{', '.join(map(str, constants))}>" if constants else "")
             case ir.Function():
                 return self._name(argument, "f")
         return self._size(argument)
@@ -71,6 +71,8 @@ class _Printer:
         name, kind = self._name(function, "f"), function.convention.name.lower()
         if function.convention is ir.Convention.ENTRY:
             self._names.update(zip(function.given, ("begin", "end", "part", "parts"), strict=True))
+        elif function.convention is ir.Convention.KERNEL:
+            self._names.update(zip(function.given, ("block", "thread"), strict=True))
         yield f"{kind} {name}({', '.join(map(self._declared, [*function.given, *free_in(function)]))}):"
         yield from self._block(function.body, "  ")
         if function.epilogue:
@@ -89,14 +91,17 @@ class _Printer:
                 return f"{self._atom(var)} = {self._expr(value)}"
             case ir.Set(var, value):
                 return f"{self._atom(var)} <- {self._expr(value)}"
-            case ir.Alloc(buffer):
-                return f"alloc {self._declared(buffer)}"
-            case ir.Store(buffer, index, value):
-                return f"{self._expr(ir.Load(buffer, index))} <- {self._expr(value)}"
-            case ir.For(counter, start, stop, _, is_vector, reductions, until):
+            case ir.Alloc(buffer, is_shared):
+                return f"alloc {'shared ' * is_shared}{self._declared(buffer)}"
+            case ir.Store(buffer, index, value, is_atomic):
+                return (
+                    f"{self._expr(ir.Load(buffer, index))} {'+=' if is_atomic else '<-'} {self._expr(value)}"
+                )
+            case ir.For(counter, start, stop, _, is_vector, reductions, until, unroll):
                 head = f"for {self._name(counter, 'i')} in {self._size(start)} .. {self._size(stop)}"
                 notes = [f"{kind} {self._atom(total)}" for kind, total in reductions]
                 notes += [f"until {self._size(until)}"] * (until != 0)
+                notes += [f"unroll {unroll}"] * (unroll > 1)
                 return "vector " * is_vector + ", ".join([head, *notes]) + ":"
             case ir.Parallel(part, parts):
                 return f"parallel {self._atom(part)} of {self._atom(parts)}:"

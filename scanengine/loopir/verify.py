@@ -46,7 +46,7 @@ def _problems(function: Function) -> Iterator[str]:
     if len(set(declared)) < len(declared):
         yield "something is declared twice"
     free = free_in(function)
-    if function.convention is Convention.ENTRY and any(isinstance(x, Var) for x in free):
+    if function.convention in (Convention.ENTRY, Convention.KERNEL) and any(isinstance(x, Var) for x in free):
         yield "a variable is never declared"
     if any(isinstance(x, Var) and x.dtype != INDEX for x in free):
         yield "a parameter is neither an integer nor an address"
@@ -97,6 +97,6 @@ def _expression(expr: Expr) -> Iterator[str]:
         case Apply("where", dtype, (condition, a, b)):
             if (condition.dtype, a.dtype, b.dtype) != (BOOL, dtype, dtype):
                 yield "the operands of where have the wrong dtypes"
-        case Apply(function, _, operands) if function != "cast":
+        case Apply(function, _, operands) if function not in ("cast", "shuffle_xor"):
             if len({x.dtype for x in operands}) > 1 or operands[0].dtype == FLOAT16:
                 yield f"the operands of {function} differ in dtype, or are float16"

@@ -167,7 +167,7 @@ class Copier:
         return tuple(map(self._statement, block))
 
     def _declare(self, var: Var) -> Var:
-        return self._vars.setdefault(var, Var(var.dtype))
+        return self._vars.setdefault(var, Var(var.dtype, var.bounds[1]))
 
     def _element(self, buffer: Buffer, index: Size) -> tuple[Buffer, Size]:
         return self._buffers.get(buffer, buffer), self.size(index) - self._offsets.get(buffer, 0)
@@ -198,15 +198,15 @@ class Copier:
                 return Let(self._declare(var), self._expr(value))
             case Set(var, value):
                 return Set(self._vars.get(var, var), self._expr(value))
-            case Alloc(buffer):
+            case Alloc(buffer, is_shared):
                 self._buffers[buffer] = local_like(buffer)
-                return Alloc(self._buffers[buffer])
-            case Store(buffer, index, value):
-                return Store(*self._element(buffer, index), self._expr(value))
-            case For(counter, start, stop, body, is_vector, reductions, until):
+                return Alloc(self._buffers[buffer], is_shared)
+            case Store(buffer, index, value, adds_atomically):
+                return Store(*self._element(buffer, index), self._expr(value), adds_atomically)
+            case For(counter, start, stop, body, is_vector, reductions, until, unroll):
                 totals = tuple(Reduction(kind, self._vars.get(total, total)) for kind, total in reductions)
-                counter = self._declare(counter)
-                return For(counter, size(start), size(stop), self.block(body), is_vector, totals, size(until))
+                head = (self._declare(counter), size(start), size(stop))
+                return For(*head, self.block(body), is_vector, totals, size(until), unroll)
             case Parallel(part, parts, body, work, grain):
                 return Parallel(
                     self._declare(part), self._declare(parts), self.block(body), size(work), grain

@@ -117,12 +117,16 @@ class Writer:
     def name(self, atom: Atom) -> str:
         return self._names[atom]
 
+    def type_of(self, atom: Atom) -> str:
+        """What to declare `atom` as."""
+        return "i64"
+
     def define(self, sizes: Iterable[Size]) -> None:
         """Compute the formulas in `sizes` that have no name yet."""
         for formula in formulas_in(sizes, skip=self._names.__contains__):
             self._formulas.append(formula)
             expression = self._formula(formula)
-            self.line(f"const i64 {self.bind(formula)} = {expression};")
+            self.line(f"const {self.type_of(formula)} {self.bind(formula)} = {expression};")
 
     def forget_formulas(self, changed: Collection[Atom] | None = None) -> None:
         """Drop the names of the formulas that read an atom that has `changed`, or by default of all."""
@@ -154,6 +158,9 @@ class Writer:
 
     def pointer(self, buffer: Buffer) -> str:
         return self.name(buffer.address)
+
+    def element(self, buffer: Buffer, index: Size) -> str:
+        return f"{self.pointer(buffer)}[{self.size(index)}]"
 
 
 class KernelBody:

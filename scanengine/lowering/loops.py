@@ -10,6 +10,7 @@ from scanengine.graph.sizes import (
     Atom,
     Size,
     as_atom,
+    at_most,
     floor_divide,
     leaves,
     less,
@@ -20,8 +21,8 @@ from scanengine.graph.sizes import (
 )
 from scanengine.lowering.block import SMALL_STATE, Block
 from scanengine.lowering.independence import batch_axes, batch_rows
-from scanengine.lowering.program import Assign, If, Loop, Reserve, Statement, assigned_in, flattened
-from scanengine.lowering.views import Buffer, Variable, View, of_size
+from scanengine.lowering.program import Assign, Carried, If, Loop, Reserve, Statement, assigned_in, flattened
+from scanengine.lowering.views import Buffer, Source, Variable, View, of_size
 from scanengine.ops.leaves import Undefined
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import Slice, whole, window_of
@@ -30,6 +31,7 @@ from scanengine.ops.updates import updated_in_place
 RunBlock = Callable[[Block, Mapping[Value, View]], None]
 
 _FIRST_CAPACITY = 16
+_FEW_STEPS = 64
 _MAX_DOUBLINGS = 64
 
 
@@ -54,6 +56,10 @@ class _Home:
         kept = floor_divide(boundary, self.every)
         return self.rows.row(select(boundary - kept * self.every, boundary - wraps, 2 + kept))
 
+    def carried(self, before: Size, after: Size) -> Carried:
+        is_sample = less(after - floor_divide(after, self.every) * self.every, 1) if self.every else 0
+        return Carried(self.at(before), self.at(after), self.period, is_sample if self.period else 1)
+
 
 def lower_loop(outside: Block, node: Node, run_block: RunBlock) -> dict[Value, View]:
     return _LoopLowering(outside, node).run(run_block)
@@ -67,16 +73,18 @@ class _LoopLowering:
         self.loop = loop = node.op
         self.step = loop.step.as_size()
         self.steps = loop.steps_run(node)
-        # A loop that may stop early starts with little room for its stacks, and doubles it.
-        self.capacity = loop.length if loop.stop is None else Variable().size
+        # A long loop that may stop early starts with little room for its stacks, and doubles it.
+        self.may_grow = loop.stop is not None and not at_most(loop.length, _FEW_STEPS)
+        self.capacity = Variable().size if self.may_grow else loop.length
         self.start = loop.length if loop.reverse else 0
         self.in_place = updated_in_place(loop)
         self.growing: list[Buffer] = []
+        self.own: set[Source] = set()
         self.before, self.after = (self.step + 1, self.step) if loop.reverse else (self.step, self.step + 1)
 
     def run(self, run_block: RunBlock) -> dict[Value, View]:
         loop, outside = self.loop, self.outside
-        if loop.stop is not None:
+        if self.may_grow:
             outside.emit(Assign(_atom(self.capacity), 0))
         homes = {carry: self._home(carry) for carry in loop.carries}
         stacks, filled = self._stacks(homes)
@@ -95,7 +103,9 @@ class _LoopLowering:
             body.copy(body.view(value), target, value.node.origin)
         stopped = 0 if loop.stop is None else body.read(loop.stop)
         body.overwrite([(carry.next, home.at(0)) for carry, home in homes.items() if home.period == 1])
-        self._emit(body.statements, stopped)
+        carried = [home.carried(self.before, self.after) for home in homes.values()]
+        stacked_rows = [rows.row(self.step) for rows in filled.values() if rows.source in self.own]
+        self._emit(replace(self._steps(body.statements), stop=stopped, carried=carried, stacked=stacked_rows))
 
         results = loop.results(self.node)
         finals = [home.at(0 if loop.reverse else self.steps) for home in homes.values()]
@@ -104,7 +114,8 @@ class _LoopLowering:
 
     def _rows(self, like: Value, count: Size) -> View:
         view = self.outside.allocate(like, shape=(count, *like.shape))
-        if self.loop.stop is not None and not isinstance(count, int):
+        self.own.add(view.source)
+        if self.may_grow and not isinstance(count, int):
             self.growing.append(view.buffer)
         return view
 
@@ -168,35 +179,39 @@ class _LoopLowering:
                 filled[stack.value] = part or self._rows(stack.value, self.capacity)
         return histories | filled, filled
 
-    def _emit(self, statements: Sequence[Statement], stopped: Size) -> None:
-        loop, outside, origin = self.loop, self.outside, self.node.origin
+    def _steps(self, statements: Sequence[Statement]) -> Loop:
+        """A loop round `statements`, whose scratch is reserved once, before it."""
+        loop, origin, step = self.loop, self.node.origin, _atom(self.step)
         counters = (each.counter for each in flattened(statements) if isinstance(each, Loop))
-        assigned = {_atom(self.step), *counters, *assigned_in(statements)}
         scratch: list[Buffer] = []
-        body = _without_fixed_reserves(statements, assigned, scratch)
+        body = _without_fixed_reserves(statements, {step, *counters, *assigned_in(statements)}, scratch)
         for buffer in scratch:
-            outside.emit(Reserve(buffer))
+            self.outside.emit(Reserve(buffer))
         title = ("backward " if origin.backward else "") + loop.label
-        if loop.stop is None:
-            step, batch = _atom(self.step), batch_axes(loop)
-            rows = batch_rows(loop, batch)
-            whole = Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch)
-            outside.emit(replace(whole, is_gradient=loop.is_gradient))
-            return
-        first, offset, done = Variable(), Variable(), _atom(self.steps)
-        body = [Assign(_atom(self.step), first.size + offset.size), *body, Assign(done, self.step + 1)]
+        batch = batch_axes(loop) if loop.stop is None else ()
+        rows = batch_rows(loop, batch) if loop.stop is None else None
+        return Loop(
+            step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch, loop.is_gradient
+        )
+
+    def _emit(self, steps: Loop) -> None:
+        if self.loop.stop is not None:
+            done = _atom(self.steps)
+            self.outside.emit(Assign(done, 0))
+            self.outside.emit(Assign(_atom(steps.stop), 0))
+            steps = replace(steps, body=[*steps.body, Assign(done, self.step + 1)])
+        self.outside.emit(self._in_doubling_room(steps) if self.growing else steps)
+
+    def _in_doubling_room(self, steps: Loop) -> Loop:
+        first, length = Variable(), self.loop.length
         stretch: list[Statement] = [
             Assign(first, self.steps),
-            Assign(_atom(self.capacity), minimum(loop.length, maximum(2 * self.steps, _FIRST_CAPACITY))),
+            Assign(_atom(self.capacity), minimum(length, maximum(2 * self.steps, _FIRST_CAPACITY))),
             *(Reserve(buffer, keeps=True) for buffer in self.growing),
-            Loop(offset, self.capacity - first.size, body, origin, title, False, stopped, scratch),
+            replace(steps, first=first.size, count=self.capacity - first.size),
         ]
-        outside.emit(Assign(done, 0))
-        outside.emit(Assign(_atom(stopped), 0))
-        is_over = stopped + 1 - less(self.steps, loop.length)
-        outside.emit(
-            Loop(Variable(), _MAX_DOUBLINGS, stretch, origin, "doubling the room for " + title, stop=is_over)
-        )
+        title, is_over = "doubling the room for " + steps.title, steps.stop + 1 - less(self.steps, length)
+        return Loop(Variable(), _MAX_DOUBLINGS, stretch, steps.origin, title, stop=is_over)
 
 
 def _atom(size: Size) -> Atom:

@@ -94,9 +94,20 @@ class If:
     body: Sequence[Statement]
 
 
+class Carried(NamedTuple):
+    """Where a step finds a state, and where it leaves it for the next. Both are rows of one buffer."""
+
+    before: View
+    after: View
+    period: int | None
+    """The steps after which a row is used again. With 1, the two rows are the same."""
+    is_kept: Size
+    """Whether `after` is part of a history that is read once the loop is over."""
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Run `body` with `counter` from 0 to ``count - 1``, or the other way. End early if `stop` is not 0."""
+    """Run `body` for `count` values of `counter`, upwards or downwards. End early if `stop` is not 0."""
 
     counter: Atom
     count: Size
@@ -113,10 +124,15 @@ class Loop:
     """The same for as many leading axes as it holds for. Axes of 1 are left out, and may come anywhere."""
     is_gradient: bool = False
     """Whether it may flush subnormal numbers to zero."""
+    first: Size = 0
+    """The least value of `counter`."""
+    carried: Sequence[Carried] = ()
+    stacked: Sequence[View] = ()
+    """The row that a step fills, of each buffer that holds just one stacked result."""
 
     def position(self, done: Size) -> Size:
         """The counter's value after `done` steps."""
-        return self.count - 1 - done if self.reverse else done
+        return self.first + (self.count - 1 - done if self.reverse else done)
 
 
 Statement: TypeAlias = Reserve | Assign | Read | Kernel | Product | Pack | Exchange | Fail | If | Loop
@@ -173,7 +189,7 @@ def sizes_of(statement: Statement) -> Shape:
         case If():
             return (statement.condition,)
         case Loop():
-            return (statement.count, statement.stop, statement.rows or 0)
+            return (statement.count, statement.stop, statement.first, statement.rows or 0)
     return tuple(size for view in views_of(statement) for size in (view.offset, *view.shape, *view.strides))
 
 

@@ -1,0 +1,106 @@
+"""What C and CUDA print alike. A printer decides nothing, and equal functions print alike."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from scanengine.graph.dtypes import FLOAT16, INDEX
+from scanengine.graph.sizes import formulas_in
+from scanengine.loopir import ir
+from scanengine.loopir.walk import assigned_in, declared_by, sizes_of, statements_in
+from scanengine.lowering.c_source import Writer, call, converted, from_memory, memory_type, number, value_type
+from scanengine.lowering.views import Literal
+
+
+class CPrinter(ABC):
+    def __init__(self, out: Writer, intrinsics: Mapping[str, str]) -> None:
+        """`intrinsics` gives the name in the device's prelude of each one that it has."""
+        self.out = out
+        self._intrinsics = {"position": "se_position", "round_to_half": "SE_ROUND_TO_HALF", **intrinsics}
+
+    @abstractmethod
+    def own_statement(self, statement: ir.Statement) -> None:
+        """An allocation, a call or an exit."""
+
+    @abstractmethod
+    def pragma(self, loop: ir.For) -> str | None: ...
+
+    def block(self, block: ir.Block) -> None:
+        for statement in block:
+            if isinstance(statement, ir.For):
+                self._loop(statement)
+            else:
+                self.out.define(sizes_of(statement))
+                self._statement(statement)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        out = self.out
+        match statement:
+            case ir.Let(var, value):
+                out.line(f"{self._type(var)} {out.bind(var, 'v')} = {self.expr(value)};")
+            case ir.Set(var, value):
+                out.line(f"{out.name(var)} = {self.expr(value)};")
+                out.forget_formulas([var])
+            case ir.Store(buffer, index, value, False):
+                out.line(f"{out.element(buffer, index)} = {self.expr(value)};")
+            case ir.If(condition, body):
+                with out.braces(f"if ({out.size(condition)})"):
+                    self.block(body)
+            case _:
+                self.own_statement(statement)
+
+    def _type(self, var: ir.Var) -> str:
+        if var.dtype == INDEX:
+            return self.out.type_of(var)
+        return memory_type(var.dtype) if var.dtype == FLOAT16 else value_type(var.dtype)
+
+    def _loop(self, loop: ir.For) -> None:
+        out, inside = self.out, list(statements_in([loop]))
+        changing = {*assigned_in(loop.body), *(x for each in inside for x in declared_by(each))}
+        out.forget_formulas(assigned_in(loop.body))
+        formulas = formulas_in(size for each in inside for size in sizes_of(each))
+        out.define(each.size for each in formulas if changing.isdisjoint(each.leaves))
+        start, stop, counter = out.size(loop.start), out.size(loop.stop), out.bind(loop.counter, "at")
+        if pragma := self.pragma(loop):
+            out.line(f"#pragma {pragma}")
+        with out.braces(
+            f"for ({self._type(loop.counter)} {counter} = {start}; {counter} < {stop}; {counter}++)"
+        ):
+            self.block(loop.body)
+            if loop.until != 0:
+                out.define([loop.until])
+                out.line(f"if ({out.size(loop.until)}) break;")
+
+    def expr(self, expr: ir.Expr) -> str:
+        out = self.out
+        match expr:
+            case Literal(dtype, bits):
+                return (
+                    str(np.frombuffer(bits, "u2")[0])
+                    if dtype == FLOAT16
+                    else number(np.frombuffer(bits, dtype))
+                )
+            case ir.Index(size, dtype):
+                return f"({value_type(dtype)}){out.size(size)}"
+            case ir.Load(buffer, index):
+                element = out.element(buffer, index)
+                return element if buffer.dtype == FLOAT16 else from_memory(element, buffer.dtype)
+            case ir.SumOfLanes(buffer):
+                return f"se_sum_{buffer.count}_{value_type(buffer.dtype)}({out.pointer(buffer)})"
+            case ir.Apply():
+                return self._applied(expr)
+        return out.name(expr)
+
+    def _applied(self, expr: ir.Apply) -> str:
+        given = expr.operands[-1].dtype
+        operands = [f"({self.expr(x)})" if isinstance(x, ir.Apply) else self.expr(x) for x in expr.operands]
+        if expr.function in self._intrinsics:
+            return f"{self._intrinsics[expr.function]}({', '.join(operands)})"
+        if expr.function != "cast":
+            return call(expr.function, given, *operands)
+        if FLOAT16 in (given, expr.dtype):
+            return f"se_{'from' if given == FLOAT16 else 'to'}_half({operands[0]})"
+        return converted(operands[0], given, expr.dtype)

@@ -138,9 +138,7 @@ class _Call(NamedTuple):
             values = again  # whose draws are those that the residuals were made from
         arguments = [x._value for x in self.variables]
         if closed_over := [x for x in sources if x.is_float and x not in arguments]:
-            reason = (
-                f"the custom_vjp of {function._name} has no gradient for what it closes over; pass that in"
-            )
+            reason = f"the custom_vjp of {function._name} has no gradient for what it closes over"
             arguments.append(refuse_gradient(zero := constant(0.0), closed_over, reason))
             rule.append(zero)
         op = CustomDerivative(results, cotangents, tuple(rule), has_tangent=False)

@@ -68,6 +68,11 @@ def compute_dtype(dtype: DType) -> DType:
     return DTYPES[dtype].compute
 
 
+def as_float(dtype: DType) -> DType:
+    """`dtype` if it is a float, and otherwise the narrowest of float32 and float64 that NumPy finds safe."""
+    return dtype if dtype in FLOATS else np.promote_types(dtype, FLOAT32)
+
+
 def category_of(dtype: DType) -> Category | None:
     """For a user's data, which may have any byte order or width. None if it holds no real numbers."""
     if dtype in DTYPES:

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.dtypes import BOOL, DTYPES, SIGNED, DType, compute_dtype
+from scanengine.graph.dtypes import BOOL, DTYPES, FLOAT64, SIGNED, DType, compute_dtype
 from scanengine.graph.dtypes import FLOAT16 as FLOAT16
 from scanengine.graph.dtypes import FLOAT32 as FLOAT32
 from scanengine.graph.node import Array, Op, TensorType, Value, apply
 from scanengine.graph.sizes import Shape, Size
 from scanengine.ops.leaves import constant
 from scanengine.ops.movement import assume, broadcast, with_rank
-from scanengine.ops.scalar_functions import FUNCTIONS, Partials, Term
+from scanengine.ops.scalar_functions import FUNCTIONS, Partials
+from scanengine.ops.terms import Term
 
 working_dtype = compute_dtype
 _MAX_TERMS = 8
@@ -67,11 +68,15 @@ class Elementwise(Op):
 
     def _partials(self, factor: Value, result: Value) -> Partials:
         """`factor` times the slope in each input."""
-        if (derivative := FUNCTIONS[self.function].derivative) is None:
+        row = FUNCTIONS[self.function]
+        if row.derivative is None:
             return [None] * len(result.inputs)
+
+        def widened(x: Value, *, is_relaxed: bool = False) -> Term:
+            return _term(cast(x, FLOAT64 if row.formula else compute_dtype(x.dtype), is_relaxed=is_relaxed))
+
         # In a dtype for storage, a derivative is rounded once, not after each of its operations.
-        factor = cast(factor, compute_dtype(factor.dtype), is_relaxed=True)
-        return derivative(*(_term(cast(x, compute_dtype(x.dtype))) for x in (factor, result, *result.inputs)))
+        return row.derivative(widened(factor, is_relaxed=True), *map(widened, (result, *result.inputs)))
 
     def batch(self, count: Size, sizes: Shape, *inputs: Value) -> Value:
         return apply(self, inputs)
@@ -171,6 +176,11 @@ def multiply(a: Value, b: Value) -> Value:
 
 def where(condition: Value, a: Value | float, b: Value | float) -> Value:
     return elementwise("where", condition, a, b)
+
+
+def in_float64(formula: Callable[..., Term], operands: Sequence[Value], dtype: DType) -> Value:
+    """`formula` of the widened `operands`, rounded to `dtype`."""
+    return cast(formula(*(_term(cast(x, FLOAT64)) for x in operands)).value, dtype)
 
 
 def _term(value: Value) -> Term:

@@ -3,6 +3,8 @@
 In the C, ``{0}``, ``{1}`` and ``{2}`` are the operands, ``{f}`` is the ``f`` of ``sinf`` and
 ``{t}`` is a type's suffix for the helpers of ``lowering/scalar.h``. A derivative is given the
 cotangent, the result and the operands, and returns a term for each operand.
+
+A row may have a formula over other rows in place of C, which ``passes/formulas.py`` expands.
 """
 
 from __future__ import annotations
@@ -14,43 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.graph.dtypes import SIGNED
-from scanengine.graph.node import Array, Value
-
-
-@dataclass(frozen=True)
-class Term:
-    """A value with operators, so that a derivative reads as a formula."""
-
-    value: Value
-    build: Callable[..., Value]
-
-    def call(self, function: str, *operands: Term | float) -> Term:
-        """`function` of `operands`, which need not include this term."""
-        values = (x.value if isinstance(x, Term) else x for x in operands)
-        return Term(self.build(function, *values), self.build)
-
-    def to(self, function: str, *others: Term | float) -> Term:
-        return self.call(function, self, *others)
-
-    def __add__(self, other: Term | float) -> Term:
-        return self.to("add", other)
-
-    def __sub__(self, other: Term | float) -> Term:
-        return self.to("subtract", other)
-
-    def __rsub__(self, other: float) -> Term:
-        return self.call("subtract", other, self)
-
-    def __mul__(self, other: Term | float) -> Term:
-        return self.to("multiply", other)
-
-    def __truediv__(self, other: Term | float) -> Term:
-        return self.to("divide", other)
-
-    def __neg__(self) -> Term:
-        return self.to("negative")
-
+from scanengine.graph.dtypes import FLOAT64, SIGNED
+from scanengine.graph.node import Array
+from scanengine.ops import special
+from scanengine.ops.terms import Term
 
 Partials = Sequence[Term | None]
 
@@ -66,6 +35,12 @@ class ScalarFunction:
     c_bool: str | None = None
     """For booleans, where that differs from the integers'."""
     is_predicate: bool = False
+    formula: Callable[[Term], Term] | None = None
+    """In place of `c`, for a function of one float. It and the derivative work in float64."""
+
+    @property
+    def arity(self) -> int:
+        return 1 if self.formula else sum(f"{{{at}}}" in self.c for at in range(3))
 
     def c_for(self, kind: str) -> str:
         return (kind == "b" and self.c_bool) or (kind != "f" and self.c_integer) or self.c
@@ -86,13 +61,13 @@ def _power(x: Array, y: Array) -> Any:
 def _power_partials(g: Term, z: Term, x: Term, y: Term) -> Partials:
     # The two selections keep 0 * inf out of x**0 and 0**y.
     x_is_zero = x.to("equal", 0)
-    lowered = x_is_zero.to("and", y.to("equal", 0)).to("where", 1, y - 1)
-    return g * y * x.to("power", lowered), g * z * x_is_zero.to("where", 1, x).to("log")
+    lowered = x_is_zero.to("and", y.to("equal", 0)).select(1, y - 1)
+    return g * y * x.to("power", lowered), g * z * x_is_zero.select(1, x).to("log")
 
 
 def _extremum_partials(g: Term, z: Term, x: Term, y: Term) -> Partials:
-    share = x.to("equal", y).to("where", g * 0.5, g)
-    return x.to("equal", z).to("where", share, 0), y.to("equal", z).to("where", share, 0)
+    share = x.to("equal", y).select(g * 0.5, g)
+    return x.to("equal", z).select(share, 0), y.to("equal", z).select(share, 0)
 
 
 def _arctan2_partials(g: Term, z: Term, y: Term, x: Term) -> Partials:
@@ -114,6 +89,23 @@ def _inverse(evaluate: Callable[..., Any], c_name: str, run: Callable[[Term, Ter
     return ScalarFunction(evaluate, c_name + "({0})", lambda g, z, x: [g / run(z, x)])
 
 
+def _by_formula(formula: Callable[[Term], Term], slope: Callable[[Term], Term]) -> ScalarFunction:
+    """`slope` is not given the result, which has been rounded."""
+
+    def evaluate(x: Array) -> Any:
+        with np.errstate(all="ignore"):
+            return formula(
+                Term(np.asarray(x, FLOAT64), lambda name, *xs: FUNCTIONS[name].evaluate(*xs))
+            ).value
+
+    return ScalarFunction(evaluate, "", lambda g, z, x: [g * slope(x)], formula=formula)
+
+
+def _erfinv_slope(x: Term) -> Term:
+    z = x.to("erfinv")
+    return (z * z).to("exp") / _TWO_OVER_ROOT_PI
+
+
 def _predicate(evaluate: Callable[..., Any], c: str) -> ScalarFunction:
     return ScalarFunction(evaluate, c, is_predicate=True)
 
@@ -127,7 +119,7 @@ _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 FUNCTIONS: dict[str, ScalarFunction] = {
     "cast": ScalarFunction(np.asarray, "{0}", lambda g, z, x: [g]),
     "where": ScalarFunction(
-        np.where, "{0} ? {1} : {2}", lambda g, z, c, x, y: [None, c.to("where", g, 0), c.to("where", 0, g)]
+        np.where, "{0} ? {1} : {2}", lambda g, z, c, x, y: [None, c.select(g, 0), c.select(0, g)]
     ),
     # Arithmetic.
     "add": ScalarFunction(np.add, "{0} + {1}", lambda g, z, x, y: [g, g], c_bool="{0} | {1}"),
@@ -178,6 +170,13 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "erfc": _smooth(_from_math(math.erfc), "erfc{f}", lambda z, x: (-x * x).to("exp") * -_TWO_OVER_ROOT_PI),
     "sigmoid": _smooth(_sigmoid, "se_sigmoid_{t}", lambda z, x: z * (1 - z)),
     "softplus": _smooth(lambda x: np.logaddexp(x, 0), "se_softplus_{t}", lambda z, x: x.to("sigmoid")),
+    "gammaln": _by_formula(special.gammaln, lambda x: x.to("digamma")),
+    "digamma": _by_formula(special.digamma, lambda x: special.polygamma(1, x)),
+    "erfinv": _by_formula(special.erfinv, _erfinv_slope),
+    "erfcx": _by_formula(special.erfcx, special.erfcx_slope),
+    "log_ndtr": _by_formula(special.log_ndtr, special.log_ndtr_slope),
+    "logit": _by_formula(special.logit, lambda x: 1 / (x * (1 - x))),
+    "log1mexp": _by_formula(special.log1mexp, lambda x: -x.to("exp") / abs(x.to("expm1"))),
     # Comparisons and bits.
     "equal": _predicate(np.equal, "{0} == {1}"),
     "not_equal": _predicate(np.not_equal, "{0} != {1}"),

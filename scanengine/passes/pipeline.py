@@ -7,6 +7,7 @@ from functools import partial
 
 from scanengine._dump import dump
 from scanengine.passes.defer import defer_products
+from scanengine.passes.formulas import expand_formulas
 from scanengine.passes.hoist import hoist, segment_loops
 from scanengine.passes.lanes import count_lanes
 from scanengine.passes.last_rows import read_last_rows
@@ -42,7 +43,7 @@ REQUIRED: Sequence[Pass] = (
 """What the interface promises of memory and accuracy. Every device runs these, the reference too."""
 
 
-_PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_linalg, expand_products)
+_PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_linalg, expand_products, expand_formulas)
 
 PIPELINES: dict[str, Sequence[Pass]] = {
     "None": _PLAIN,
@@ -71,6 +72,7 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         expand_products,
         unstack,
         pad_by_concatenation,
+        expand_formulas,
         simplify,
         simplify_loops,
         prune,

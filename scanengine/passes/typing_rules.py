@@ -90,7 +90,7 @@ def _elementwise(node: Node) -> Problems:
     op = node.op
     assert isinstance(op, Elementwise)
     row, [result] = FUNCTIONS[op.function], node.outputs
-    yield from _counts(node, sum(f"{{{at}}}" in row.c for at in range(3)))
+    yield from _counts(node, row.arity)
     operands = node.inputs[op.function == "where" :]
     if op.function == "where":
         yield from _dtype("the condition", node.inputs[0].dtype, BOOL)

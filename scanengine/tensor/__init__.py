@@ -3,6 +3,7 @@
 import typing as _typing
 
 from scanengine.tensor import _hints, linalg
+from scanengine.tensor._activations import gelu, log_sigmoid, one_hot, rsqrt, silu
 from scanengine.tensor._convert import as_tensor, asarray, constant
 from scanengine.tensor._creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from scanengine.tensor._einsum import einsum
@@ -118,6 +119,20 @@ from scanengine.tensor._shapes import (
     swapaxes,
     transpose,
 )
+from scanengine.tensor._special import (
+    betaln,
+    digamma,
+    erfcx,
+    erfinv,
+    gammaln,
+    log1mexp,
+    log_ndtr,
+    logit,
+    ndtr,
+    polygamma,
+    xlog1py,
+    xlogy,
+)
 from scanengine.tensor._theano import (
     alloc,
     as_tensor_variable,
@@ -151,6 +166,7 @@ from scanengine.tensor._theano import (
 from scanengine.tensor._variable import TensorVariable
 
 abs = absolute
+lgamma = gammaln
 mod = remainder
 pow = power
 true_divide = divide
@@ -176,6 +192,7 @@ __all__ = [
     "as_tensor",
     "as_tensor_variable",
     "asarray",
+    "betaln",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -192,6 +209,7 @@ __all__ = [
     "diag",
     "diagonal",
     "diff",
+    "digamma",
     "divide",
     "dmatrix",
     "dot",
@@ -203,6 +221,8 @@ __all__ = [
     "equal",
     "erf",
     "erfc",
+    "erfcx",
+    "erfinv",
     "exp",
     "exp2",
     "expand_dims",
@@ -218,7 +238,9 @@ __all__ = [
     "full",
     "full_like",
     "fvector",
+    "gammaln",
     "ge",
+    "gelu",
     "greater",
     "greater_equal",
     "gt",
@@ -236,18 +258,23 @@ __all__ = [
     "left_shift",
     "less",
     "less_equal",
+    "lgamma",
     "linalg",
     "lmatrix",
     "log",
+    "log1mexp",
     "log1p",
     "log2",
     "log10",
+    "log_ndtr",
+    "log_sigmoid",
     "log_softmax",
     "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logit",
     "logsumexp",
     "lscalar",
     "lt",
@@ -263,13 +290,16 @@ __all__ = [
     "mod",
     "moveaxis",
     "multiply",
+    "ndtr",
     "negative",
     "neq",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "outer",
     "pad",
+    "polygamma",
     "positive",
     "pow",
     "power",
@@ -284,6 +314,7 @@ __all__ = [
     "rint",
     "roll",
     "round",
+    "rsqrt",
     "scalar",
     "set_subtensor",
     "shape",
@@ -291,6 +322,7 @@ __all__ = [
     "shape_padright",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinh",
     "softmax",
@@ -327,6 +359,8 @@ __all__ = [
     "var",
     "vector",
     "where",
+    "xlog1py",
+    "xlogy",
     "zeros",
     "zeros_like",
 ]

@@ -66,7 +66,7 @@ def diff(x: TensorLike, n: int = 1, axis: int = -1) -> TensorVariable:
     return result
 
 
-def _as_indices(name: str, indices: TensorLike) -> TensorVariable:
+def as_indices(name: str, indices: TensorLike) -> TensorVariable:
     is_empty_list = isinstance(indices, list | tuple) and not indices
     result = as_tensor(np.zeros(0, "int64") if is_empty_list else indices)
     if result._value.dtype not in INTEGERS:
@@ -81,7 +81,7 @@ def specify_indices(
 
     An error calls one of them by `name`, such as ``"label"``, and ends with `hint`.
     """
-    checked, whole = _as_indices("specify_indices", indices), as_tensor(x)._value
+    checked, whole = as_indices("specify_indices", indices), as_tensor(x)._value
     axis = to_axis(Checks("specify_indices", whole), axis, whole.ndim)
     checks = Checks(str(name or "indexing"), whole)
     checks.hint = str(hint)
@@ -93,7 +93,7 @@ def specify_indices(
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> TensorVariable:
     """``x[:, ..., indices]`` at `axis`, or without one the elements of the flattened `x`."""
     x = flatten(x) if axis is None else as_tensor(x)
-    return _at(x, to_axis(Checks("take", x._value), axis or 0, x.ndim), _as_indices("take", indices))
+    return _at(x, to_axis(Checks("take", x._value), axis or 0, x.ndim), as_indices("take", indices))
 
 
 @hints_keywords
@@ -104,7 +104,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -
     [[2], [3]]
     """
     whole = flatten(x) if axis is None else as_tensor(x)
-    indices = _as_indices("take_along_axis", indices)
+    indices = as_indices("take_along_axis", indices)
     checks = Checks("take_along_axis", whole._value, indices._value)
     axis = to_axis(checks, axis or 0, whole.ndim)
     if indices.ndim != whole.ndim:

@@ -19,6 +19,7 @@ from scanengine.tensor._hints import missing_method, static_hint
 from scanengine.tensor._services import services
 
 _NOT_AN_ARRAY = "a symbolic value is not a NumPy array; use the functions of scanengine.tensor, or `eval`"
+_SCIPY_NAMES = {"psi": "digamma", "expit": "sigmoid", "log_expit": "log_sigmoid"}
 
 
 class DTypeName(str):
@@ -251,14 +252,16 @@ class TensorVariable:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """``np.tanh(x)`` is ``T.tanh(x)``. An operator with an ndarray on its left comes here too."""
-        if method != "__call__" or options or ufunc.__name__ not in tensor.__all__:
+        name = _SCIPY_NAMES.get(ufunc.__name__, ufunc.__name__)
+        if method != "__call__" or options or name not in tensor.__all__:
             raise TypeError(_NOT_AN_ARRAY)
-        return getattr(tensor, ufunc.__name__)(*operands)
+        return getattr(tensor, name)(*operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """``np.sum(x)`` is ``T.sum(x)``. Other functions go their usual way, mostly to `__array__`."""
-        is_ours = function.__module__ == "numpy" and function.__name__ in tensor.__all__
-        return (getattr(tensor, function.__name__) if is_ours else function.__wrapped__)(*args, **kwargs)
+        ours = {"numpy": tensor, "numpy.linalg": tensor.linalg}.get(function.__module__)
+        is_ours = ours is not None and function.__name__ in ours.__all__
+        return (getattr(ours, function.__name__) if is_ours else function.__wrapped__)(*args, **kwargs)
 
     if not TYPE_CHECKING:  # or every name would pass for an attribute
 

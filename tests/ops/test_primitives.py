@@ -54,11 +54,14 @@ def rows_for(dtype):
     kind = np.dtype(dtype).kind
     for name, row in FUNCTIONS.items():
         is_exact = (
-            name in INTEGER_ONLY or row.c_integer or row.is_predicate or "(" not in row.c.split()[0][1:]
+            name in INTEGER_ONLY
+            or row.c_integer
+            or row.is_predicate
+            or (row.c and "(" not in row.c.split()[0][1:])
         )
         is_integral = (is_exact and name != "divide") or name in ("floor_divide", "remainder")
         if name not in ("cast", "where") and (name not in INTEGER_ONLY if kind == "f" else is_integral):
-            yield name, 2 if "{1}" in row.c else 1
+            yield name, row.arity
 
 
 @pytest.mark.parametrize(

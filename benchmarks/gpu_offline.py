@@ -16,6 +16,7 @@ import scanengine as se
 from benchmarks.sass import RESERVED_SHARED_BYTES, Kernel, disassemble
 from scanengine.gpu.compiler import find_compiler
 from scanengine.gpu.device import Device, Limits
+from scanengine.gpu.streams import Queue
 from scanengine.graph.sizes import Dim
 from scanengine.lowering import records
 from scanengine.perform import Opcode
@@ -41,18 +42,22 @@ class OfflineDevice(Device):
         self.listings: list[str] = []
         self.kernels: list[Kernel] = []
         """By handle."""
-        self.cuda = SimpleNamespace(mem_alloc=lambda nbytes: 0, memcpy_htod=lambda *_: None, MemoryError=())
+        self.cuda = SimpleNamespace(mem_alloc=lambda nbytes: 0, MemoryError=())
         self.library: Any = SimpleNamespace(
             cuModuleLoadData=self._load,
             cuModuleGetFunction=self._function,
             cuOccupancyMaxActiveBlocksPerMultiprocessor=self._occupancy,
             cuFuncSetAttribute=lambda *_: 0,
         )
+        self.queue = Queue(self.library)
 
     @contextmanager
     def opened(self) -> Iterator[OfflineDevice]:
         """Meanwhile, this is the device ``"cuda"``."""
-        with mock.patch("scanengine.gpu.device._open", lambda ordinal: self):
+        with (
+            mock.patch("scanengine.gpu.device._open", lambda ordinal: self),
+            mock.patch("scanengine.gpu.memory.copy_to_device"),
+        ):
             yield self
 
     @property

@@ -22,6 +22,7 @@ cdef struct Frame:  # all that one call changes
     int64_t launches
     bint is_host
     void* workspace  # which owns the slots' memory; if null, the frame does
+    void* graphs  # the workspace's Graphs
 
 
 cdef Frame* new_frame(const Program* program) noexcept nogil:
@@ -80,7 +81,7 @@ cdef int64_t reserve(Frame* frame, const Request* request, int64_t nbytes) excep
 
 cdef int tick(Frame* frame, int timer) except -1 nogil:
     if not frame.is_host:
-        wait_for_device()
+        synchronise(frame.registers[STREAM])
     cdef double now = se_now()
     frame.timers[timer] += now - frame.last_tick
     frame.last_tick = now
@@ -134,25 +135,25 @@ cdef inline int work(Frame* frame, const Instruction* i) except -1 nogil:
             return -1
         frame.launches += i.c
     elif i.opcode == READ:
-        read_scalar(<const Place*>&r[i.a], frame.is_host, &r[i.target])
+        read_scalar(<const Place*>&r[i.a], frame.is_host, r[STREAM], &r[i.target])
     elif i.opcode == GEMM:
         multiply(<const Gemm*>&r[i.a], r)
         frame.launches += 1
     elif i.opcode == STEPS:
         frame.launches += run_steps(<const Steps*>&r[i.a], r)
     elif i.opcode == LAUNCH:
-        frame.launches += launch(<const Launch*>&r[i.a], r)
+        frame.launches += launch(<const Launch*>&r[i.a], r, r[STREAM])
         keep_pace(r)
     elif i.opcode == RANGES:
         frame.launches += run_ranges(<const Ranges*>&r[i.a], r)
     elif i.opcode == REPLAY:
-        frame.launches += replay(<const Replay*>&r[i.a], r)
+        frame.launches += replay(<const Replay*>&r[i.a], r, frame.graphs)
     elif i.opcode == CUBLAS:
         call_cublas(<const Blas*>&r[i.a], r)
         frame.launches += 1
         keep_pace(r)
     elif i.opcode == EXCHANGE:
-        exchange(<const Exchange*>&r[i.a], frame.is_host)
+        exchange(<const Exchange*>&r[i.a], frame.is_host, r[STREAM])
     elif i.opcode == TICK:
         tick(frame, i.target)
     else:

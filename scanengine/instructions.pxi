@@ -30,6 +30,7 @@ cdef enum:  # the registers that have fixed places
     LAST_POLL  # in microseconds; INT64_MAX where nobody is to look for Ctrl-C
     BACKLOG    # the work since the last look at the clock, or since the host last waited for the GPU
     GUARD      # the number of the guard that has fired, or a Status
+    STREAM     # the CUstream for all work on a GPU
     FIRST_FREE
 
 RESERVED_REGISTERS, OWN_ADDRESS_REGISTER = FIRST_FREE, OWN_ADDRESS

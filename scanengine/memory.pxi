@@ -94,7 +94,7 @@ cdef int64_t host_address(array) except -1:
     return address
 
 
-cdef int exchange(const Exchange* vector, bint is_host) except -1 with gil:
+cdef int exchange(const Exchange* vector, bint is_host, int64_t stream) except -1 with gil:
     """A GPU's vector goes through the host, which every MPI can read."""
     cdef int64_t nbytes = vector.length * vector.width
     dtype = f"f{vector.width}"
@@ -103,20 +103,19 @@ cdef int exchange(const Exchange* vector, bint is_host) except -1 with gil:
         add_up(ndarray(vector.length, dtype, memory))
         return 0
     array = empty(vector.length, dtype)
-    cdef void* on_host = <void*><uintptr_t>host_address(array)
-    with nogil:
-        download(on_host, vector.address, nbytes)
+    copy_to_host(array, vector.address, stream)
     add_up(array)
-    return upload(vector.address, on_host, nbytes)
+    copy_to_device(vector.address, array, stream)
+    return 0
 
 
-cdef int read_scalar(const Place* place, bint is_host, int64_t* result) except -1 nogil:
+cdef int read_scalar(const Place* place, bint is_host, int64_t stream, int64_t* result) except -1 nogil:
     cdef unsigned long long bits = 0  # filled from its low end, so the host must be little-endian
     cdef int unused = 64 - 8 * place.width
     if is_host or place.mirror:
         memcpy(&bits, <void*><uintptr_t>((place.mirror or place.address) + place.offset), place.width)
     else:
-        download(&bits, place.address + place.offset, place.width)
+        download(&bits, place.address + place.offset, place.width, stream)
     if place.kind == SIGNED:
         result[0] = <int64_t>(bits << unused) >> unused
     else:

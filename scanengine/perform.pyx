@@ -10,11 +10,16 @@ It trusts its instructions. The shape checker has seen to it that they stay insi
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.memoryview cimport PyMemoryView_FromMemory
+from cpython.pythread cimport (
+    WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock, PyThread_type_lock)
 from cpython.ref cimport Py_REFCNT
 from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.stdlib cimport posix_memalign
+from posix.unistd cimport getpid
+
+from threading import RLock
 
 from numpy import empty, ndarray
 
@@ -40,7 +45,9 @@ include "instructions.pxi"
 include "memory.pxi"
 include "cpu/work.pxi"
 include "cpu/gemm.pxi"
+include "gpu/driver.pxi"
 include "gpu/work.pxi"
+include "gpu/graphs.pxi"
 include "gpu/dlpack.pxi"
 include "execute.pxi"
 include "entry.pxi"
@@ -95,6 +102,7 @@ cdef class Workspace:
     cdef Slot* slots
     cdef list blocks, spares, uploads
     cdef object dims
+    cdef Graphs graphs
     cdef readonly int64_t launches, peak_bytes
 
     def __init__(self, Bytecode bytecode, Memory memory):
@@ -114,6 +122,8 @@ cdef class Workspace:
         cdef int slots = self.bytecode.program.slots
         self.blocks, self.spares = [None] * slots, [None] * slots
         self.uploads = [None] * len(self.bytecode.inputs)
+        self.graphs = Graphs()
+        self.frame.graphs = <void*>self.graphs
         memset(self.slots, 0, slots * sizeof(Slot))
 
     def read(self, int register):
@@ -122,26 +132,30 @@ cdef class Workspace:
     def seconds(self):
         return [self.frame.timers[at] for at in range(self.bytecode.program.timers)]
 
-    def run(self, arrays, dims):
-        """The results for `arrays`, which are row-major and have the shapes that `dims` describe."""
+    def run(self, arrays, dims, int64_t stream, bint waits):
+        """The results for `arrays`, which are row-major and have the shapes that `dims` describe.
+
+        A GPU works on `stream`. Unless the call `waits`, the results are ready only in that stream's order.
+        """
         cdef int at, ending
         if dims is not self.dims:
             for atom, register in self.bytecode.dims:
                 self.registers[register] = dims[atom]
             self.dims = dims
             self.forget_results()
+        self.registers[STREAM] = stream
         self.bind(arrays)
         for _, at in self.bytecode.results:
             self.renew((<Result*>&self.registers[at]).slot)
         try:
             with nogil:
                 ending = execute(self.frame)
-                if not self.frame.is_host:
-                    wait_for_device()  # an update counts only if the whole call has succeeded
+                if waits and not self.frame.is_host:
+                    synchronise(stream)  # an update counts only if the whole call has succeeded
         except BaseException:
             if not self.memory.is_host:
                 with nogil:
-                    cu_stream_synchronize(NULL)  # the caller may now free what the kernels were reading
+                    cu_stream_synchronize(<void*>stream)  # the caller may now free what kernels were reading
             raise
         if ending == GUARD_FIRED:
             raise Stopped(self.registers[GUARD])

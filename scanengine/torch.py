@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.gpu.streams import LEGACY_BY_NAME, on_stream
 from scanengine.graph.walk import ancestors
 from scanengine.runtime.static import static_key
 from scanengine.tensor import _nests as nests
@@ -31,7 +33,7 @@ def wrap(fn: Callable[..., Any] | None = None, *, static: Iterable[str] = ()) ->
 
     It runs where the tensors are, reads contiguous ones in place, and its results own the memory
     that the engine wrote. The backward pass is one more compiled function, which computes the
-    forward values again. `wrap` also serves as a decorator.
+    forward values again. On a GPU it works on PyTorch's current stream. `wrap` also serves as a decorator.
 
     Parameters
     ----------
@@ -123,12 +125,11 @@ class _Compiled:
         if device not in self._on_device:
             self._on_device[device] = se.jit(self._nested, device=device)
         arrays = (_as_array(x) if isinstance(x, torch.Tensor) else x for x in leaves)
-        nest = self._on_device[device](*arrays)
+        with _on_current_stream(device) as stream:
+            nest = self._on_device[device](*arrays)
         # At every call, since a module that changes may change the nest too.
         results, self.of_results = nests.flatten(nest.result if isinstance(nest, _Alone) else nest)
-        return tuple(
-            torch.from_numpy(y) if isinstance(y, np.ndarray) else torch.from_dlpack(y) for y in results
-        )
+        return tuple(_as_tensor(y, stream) for y in results)
 
     def _nested(self, *leaves: T.TensorVariable) -> Any:
         results, structure = nests.flatten(self._fn(*leaves))
@@ -168,6 +169,33 @@ def _device_of(tensors: Sequence[Any]) -> str:
     if devices[0].partition(":")[0] not in ("cpu", "cuda"):
         raise ValueError(f"a wrapped function runs on cpu or cuda, not on {devices[0]}")
     return "reference" if devices == ["cpu"] and se.config.device == "reference" else devices[0]
+
+
+@contextmanager
+def _on_current_stream(device: str) -> Iterator[int | None]:
+    """Like PyTorch's own operators, a call on a GPU goes to the current stream and need not wait."""
+    import torch
+
+    if not device.startswith("cuda"):
+        yield None
+        return
+    ordinal = int(device.partition(":")[2])
+    with torch.cuda.device(ordinal):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a wrapped function cannot be captured in a CUDA graph: its memory is not the graph's own"
+            )
+        stream = torch.cuda.current_stream().cuda_stream or LEGACY_BY_NAME
+        with on_stream(ordinal, stream):
+            yield stream
+
+
+def _as_tensor(array: Any, stream: int | None) -> Any:
+    import torch
+
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array)
+    return torch.from_dlpack(array.__dlpack__(stream=stream, copy=False))  # PyTorch takes any alignment
 
 
 def _as_array(tensor: Any) -> Any:

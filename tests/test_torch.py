@@ -132,15 +132,6 @@ def test_misuse_is_named(torch, use, error, message):
         use(torch)
 
 
-def test_cuda_tensors_stay_on_their_gpu(torch):
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU")
-    x, h, w, u = given = [each.cuda() for each in leaves(torch, (5, 2, 3), (2, 4), (3, 4), (4, 4))]
-    both = wrap(elman)(x, h, {"w": w, "u": u}), elman_in_pytorch(torch, x, h, {"w": w, "u": u})
-    torch.testing.assert_close(*both)
-    torch.testing.assert_close(*(torch.autograd.grad(y["every"].sum(), given) for y in both))
-
-
 def test_pytorch_is_optional():
     script = (
         "import sys; sys.modules['torch'] = None; import scanengine.nn, scanengine.torch as t; t.wrap(abs)"

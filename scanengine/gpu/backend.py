@@ -15,6 +15,7 @@ from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import Device, LoadedModule, open_device
 from scanengine.gpu.halves import narrow_operands
 from scanengine.gpu.memory import memory_of
+from scanengine.gpu.streams import given_stream
 from scanengine.graph.node import Array
 from scanengine.graph.sizes import Atom, bounds
 from scanengine.lowering.backend import Computation, Outcome
@@ -52,7 +53,7 @@ class CudaBackend:
         if isinstance(array, DeviceArray) and array.ordinal == self._device.ordinal:
             return array
         host, memory = on_host(array), memory_of(self._device)
-        with self._device.current():
+        with memory.working():
             return memory.view(memory.upload(host), 0, host.shape, host.dtype)
 
 
@@ -72,7 +73,7 @@ class _CudaProgram(CompiledProgram):
             dump("kernels.cu", self._cuda.source)
             source, architecture = self._cuda.source(), device.limits.architecture
             self._load(cubin_for(device.compiler, source, architecture, settings.cache_dir))
-        with device.current():
+        with memory_of(device).working():
             self.link(memory_of(device), 1)
 
     def _load(self, cubin: bytes) -> None:
@@ -96,5 +97,8 @@ class _CudaProgram(CompiledProgram):
         return self._cuda.strategies[loop]
 
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
-        with self._device.current():
+        with memory_of(self._device).working():
             return super().run(arrays, dims)
+
+    def given_stream(self) -> int | None:
+        return given_stream(self._device.ordinal)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +17,10 @@ from scanengine.lowering.cache import Recipe, cached, contents
 
 class CudaCompiler(Protocol):
     version: str
+    major: int
+
+    def architectures(self) -> list[str]:
+        """Those that it compiles for, such as ``sm_90``."""
 
     def build(self, source: str, options: list[str], cubin: Path) -> str:
         """Returns the compiler's log, or raises `CompilerFailure`."""
@@ -29,7 +35,14 @@ class _Nvrtc:
         self._library = ctypes.CDLL(str(path))
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        self.version = f"NVRTC {major.value}.{minor.value}"
+        self.version, self.major = f"NVRTC {major.value}.{minor.value}", major.value
+
+    def architectures(self) -> list[str]:
+        count = ctypes.c_int()
+        self._library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        numbers = (ctypes.c_int * count.value)()
+        self._library.nvrtcGetSupportedArchs(numbers)
+        return [f"sm_{number}" for number in numbers]
 
     def build(self, source: str, options: list[str], cubin: Path) -> str:
         library, program = self._library, ctypes.c_void_p()
@@ -59,7 +72,13 @@ class _Nvrtc:
 class _Nvcc:
     def __init__(self, path: str) -> None:
         self._path = path
-        self.version = "nvcc " + ask([path, "--version"]).strip().rpartition("\n")[2]
+        banner = ask([path, "--version"])
+        release = re.search(r"release (\d+)", banner)
+        self.version = "nvcc " + banner.strip().rpartition("\n")[2]
+        self.major = int(release[1]) if release else 0
+
+    def architectures(self) -> list[str]:
+        return re.findall(r"sm_\d+\b", ask([self._path, "--list-gpu-code"]))
 
     def build(self, source: str, options: list[str], cubin: Path) -> str:
         file = cubin.with_suffix(".cu")
@@ -67,20 +86,46 @@ class _Nvcc:
         return run_compiler([self._path, "-cubin", *options, file, "-o", cubin], file, cubin)
 
 
-@functools.cache
-def find_compiler(driver_major: int) -> CudaCompiler:
+_nvrtc, _nvcc = functools.cache(_Nvrtc), functools.cache(_Nvcc)
+
+
+def _candidates(driver_major: int) -> Iterator[CudaCompiler]:
     """A driver runs the cubins of any compiler of its own major version or an earlier one."""
     found = installed("nvrtc")
-    if usable := [major for major in found if major <= driver_major]:
-        return _Nvrtc(found[max(usable)])
-    if found:
+    yield from (_nvrtc(found[major]) for major in sorted(found, reverse=True) if major <= driver_major)
+    nvcc = shutil.which("nvcc") or shutil.which(toolkit() / "bin" / "nvcc")
+    if nvcc and _nvcc(str(nvcc)).major <= driver_major:
+        yield _nvcc(str(nvcc))
+
+
+def find_compiler(driver_major: int, architecture: str | None = None) -> CudaCompiler:
+    """The first that suits the driver, and knows `architecture` if that is given."""
+    unfit = []
+    for compiler in _candidates(driver_major):
+        if architecture is None or architecture in compiler.architectures():
+            return compiler
+        unfit.append(compiler)
+    if architecture and unfit:
+        best = unfit[0]
+        is_old = _number(architecture) < min(map(_number, best.architectures()), default=0)
+        advice = _wheel(best.major - 1) if is_old else f"--upgrade {_wheel(driver_major)}"
+        raise RuntimeError(f"{best.version} cannot compile for {architecture}; run `pip install {advice}`")
+    if found := installed("nvrtc"):
         raise RuntimeError(
             f"the driver supports CUDA {driver_major}, which is too old for NVRTC {min(found)}; "
-            f"update the driver, or run `pip install nvidia-cuda-nvrtc-cu{driver_major}`"
+            f"update the driver, or run `pip install {_wheel(driver_major)}`"
         )
-    if nvcc := shutil.which("nvcc") or shutil.which(toolkit() / "bin" / "nvcc"):
-        return _Nvcc(str(nvcc))
-    raise RuntimeError("there is neither NVRTC nor nvcc; run `pip install nvidia-cuda-nvrtc`")
+    raise RuntimeError(
+        f"there is neither NVRTC nor a suitable nvcc; run `pip install {_wheel(driver_major)}`"
+    )
+
+
+def _number(architecture: str) -> int:
+    return int(architecture.removeprefix("sm_"))
+
+
+def _wheel(major: int) -> str:
+    return "nvidia-cuda-nvrtc" + (f"-cu{major}" if major < 13 else "")
 
 
 def cubin_for(compiler: CudaCompiler, source: str, architecture: str, cache_dir: str) -> bytes:

@@ -6,15 +6,15 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from scanengine._locks import new_lock
 from scanengine.gpu.compiler import CudaCompiler, find_compiler
-from scanengine.perform import bind_driver, check_driver
+from scanengine.gpu.driver import count_devices, driver
+from scanengine.gpu.streams import Queue
+from scanengine.perform import check_driver, wait_for_context
 
-_NO_DEVICE = 100  # CUresult
-_STUB_LIBRARY = 34
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _ATTRIBUTES = {  # CUdevice_attribute
     "multiprocessors": 16,
@@ -34,10 +34,6 @@ _OLDEST_CAPABILITY = (7, 0)
 """The first with the memory model that a barrier across the grid relies on."""
 
 _opening = new_lock()
-
-
-class NoGpuError(RuntimeError):
-    """The machine has no NVIDIA GPU for this process, as opposed to one that cannot be used."""
 
 
 class Limits(NamedTuple):
@@ -70,33 +66,6 @@ class Limits(NamedTuple):
         return self.major >= 8
 
 
-@functools.cache
-def driver() -> tuple[Any, ctypes.CDLL]:
-    """PyCUDA's driver module, and the driver itself, for what PyCUDA does not offer."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise NoGpuError("there is no NVIDIA driver (libcuda.so.1 was not found)") from None
-    if library.cuInit(0) in (_NO_DEVICE, _STUB_LIBRARY):
-        raise NoGpuError("the NVIDIA driver sees no device (is CUDA_VISIBLE_DEVICES hiding it?)")
-    try:
-        import pycuda.driver as cuda
-    except ImportError as error:
-        raise RuntimeError(
-            f"PyCUDA cannot be imported ({error}); install scanengine with its `gpu` extra"
-        ) from None
-    try:
-        cuda.init()
-    except cuda.Error as error:
-        raise RuntimeError(f"the NVIDIA driver did not start ({error})") from None
-    bind_driver(lambda name: ctypes.cast(library[name], ctypes.c_void_p).value or 0)
-    return cuda, library
-
-
-def count_devices() -> int:
-    return int(driver()[0].Device.count())
-
-
 class Device:
     """The primary context, so that PyTorch and CuPy can share the process. It lasts as long as that does."""
 
@@ -114,12 +83,13 @@ class Device:
             )
         self.total_bytes: int = device.total_memory()
         self.driver_major: int = cuda.get_driver_version() // 1000
-        self.compiler: CudaCompiler = find_compiler(self.driver_major)
+        self.compiler: CudaCompiler = find_compiler(self.driver_major, self.limits.architecture)
         try:
             self._context = device.retain_primary_context()
         except cuda.Error as error:
             raise RuntimeError(f"{self.name} refused a context ({error})") from None
         self._process = os.getpid()
+        self.queue = Queue(self.library)
 
     def _attribute(self, number: int) -> int:
         device, value = ctypes.c_int(), ctypes.c_int()
@@ -186,5 +156,7 @@ class LoadedModule:
 
     def unload(self) -> None:
         if not self._device.is_inherited:
-            with self._device.current():
+            with self._device.current(), suppress(RuntimeError):  # after a fault, every call fails
+                if self._device.queue.has_run_ahead:
+                    wait_for_context()
                 self._device.library.cuModuleUnload(self._handle)

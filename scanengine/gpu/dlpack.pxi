@@ -7,6 +7,9 @@ from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
 
+cdef enum:
+    IS_COPIED = 2  # a flag
+
 cdef struct Tensor:
     void* data
     int32_t device_type, device_id, ndim
@@ -54,7 +57,8 @@ cdef void delete_unused(object capsule) noexcept:
         delete_versioned(PyCapsule_GetPointer(capsule, "dltensor_versioned"))
 
 
-def to_capsule(owner, uintptr_t address, tuple device, int code, int bits, tuple shape, bint is_versioned):
+def to_capsule(owner, uintptr_t address, tuple device, int code, int bits, tuple shape, bint is_versioned,
+               bint is_copied=False):
     """Describe a row-major array, and keep `owner` alive until the consumer is done with it."""
     cdef int axis, ndim = len(shape)
     cdef Versioned* memory = <Versioned*>zeroed(1, sizeof(Versioned) + 2 * ndim * sizeof(int64_t))
@@ -66,7 +70,7 @@ def to_capsule(owner, uintptr_t address, tuple device, int code, int bits, tuple
         tensor.strides[axis] = 1 if axis == ndim - 1 else tensor.strides[axis + 1] * tensor.shape[axis + 1]
     Py_INCREF(owner)
     if is_versioned:
-        memory[0] = Versioned(1, 0, <void*>owner, delete_versioned, 0, tensor)
+        memory[0] = Versioned(1, 0, <void*>owner, delete_versioned, IS_COPIED * is_copied, tensor)
         return PyCapsule_New(memory, "dltensor_versioned", delete_unused)
     (<Managed*>memory)[0] = Managed(tensor, <void*>owner, delete_managed)
     return PyCapsule_New(memory, "dltensor", delete_unused)

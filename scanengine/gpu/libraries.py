@@ -16,5 +16,6 @@ def installed(name: str) -> dict[int, Path]:
     wheels = importlib.util.find_spec("nvidia")
     roots = map(Path, wheels.submodule_search_locations or [] if wheels else [])
     folders = [*(folder for root in roots for folder in root.glob("*/lib")), toolkit() / "lib64"]
-    paths = [path for folder in folders for path in folder.glob(f"lib{name}.so.[0-9][0-9]")]
-    return {int(path.suffix[1:]): path for path in reversed(paths)}
+    # The suffix is the major version, and in CUDA 11 sometimes more: libnvrtc.so.11.2.
+    paths = [path for folder in folders for path in sorted(folder.glob(f"lib{name}.so.[0-9][0-9]*"))]
+    return {int(path.suffixes[1][1:3]): path for path in reversed(paths)}

@@ -1,25 +1,35 @@
-"""A GPU's memory, pooled. The callers of `DeviceMemory` have made its context current.
+"""A GPU's memory, pooled. Whoever allocates or copies is inside `working`.
 
-All work goes to one stream, in order, so memory can be handed out again as soon as it is dropped.
+Memory can be handed out again as soon as it is dropped: see Note [One order] in streams.py.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections import defaultdict, deque
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from scanengine.gpu.arrays import DeviceArray
 from scanengine.gpu.device import Device
+from scanengine.gpu.streams import LEGACY, given_stream
 from scanengine.graph.node import Array
-from scanengine.perform import Block, Memory
+from scanengine.perform import Block, Memory, check_driver, copy_to_device, wait_for_context
 
 _IDLE_SHARE = 8
 """The pool keeps at most one part in so many of the device's memory, which other libraries may want."""
+
+
+class _Foreign(NamedTuple):
+    owner: Any
+    nbytes: int
+    reader: int | None
+    """The stream on which the other library reads it, if it has said."""
 
 
 class _Loan:
@@ -35,6 +45,19 @@ class _Loan:
             self._pool.take_back(self._allocation, self._nbytes)
 
 
+class _Lent:
+    """Keeps memory that another library has seen, and hands it to `reclaim` when that library lets go."""
+
+    __slots__ = ("_loan", "_pool")
+
+    def __init__(self, pool: DeviceMemory, loan: _Foreign) -> None:
+        self._pool, self._loan = pool, loan
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self._pool.hold_back(self._loan)
+
+
 def _size_class(nbytes: int) -> int:
     """The same for sizes within an eighth of each other."""
     spare = max(nbytes.bit_length() - 4, 0)
@@ -45,9 +68,43 @@ class DeviceMemory(Memory):
     def __init__(self, device: Device) -> None:
         super().__init__(is_host=False)
         self.idle_bytes = 0
-        self._device = device
+        self.device = device
+        self._held: deque[_Foreign] = deque()
         self._idle: dict[int, deque[tuple[Any, int]]] = defaultdict(deque)
         self._lock = threading.RLock()  # the garbage collector may end a loan at any point
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[int]:
+        """Make the context current, and give the stream for this thread's work."""
+        device = self.device
+        with device.current():
+            device.queue.enter(given_stream(device.ordinal))
+            try:
+                self._reclaim(device.queue.stream)
+                yield device.queue.stream
+            finally:
+                device.queue.leave()
+
+    def lend(self, owner: Any, nbytes: int, reader: int | None) -> Any:
+        """An owner for memory that another library may still be reading, on `reader`, when it is dropped."""
+        return _Lent(self, _Foreign(owner, nbytes, reader))
+
+    def hold_back(self, loan: _Foreign) -> None:
+        if self.device.is_inherited or loan.reader == self.device.queue.stream == LEGACY:
+            return
+        self._held.append(loan)
+        if sum(each.nbytes for each in list(self._held)) > self.device.total_bytes // _IDLE_SHARE:
+            with self.device.current():
+                self._reclaim(None)
+
+    def _reclaim(self, stream: int | None) -> None:
+        """Free what is held back, for `stream`. A reader's stream may be gone, so all are waited for."""
+        loans = []
+        with contextlib.suppress(IndexError):
+            while self._held:
+                loans.append(self._held.popleft())
+        if any(stream is None or loan.reader != stream for loan in loans):
+            wait_for_context()
 
     def allocate(self, nbytes: int) -> Block:
         allocation, capacity = self._reuse(nbytes) or (self._fresh(nbytes), nbytes)
@@ -64,48 +121,52 @@ class DeviceMemory(Memory):
         return None
 
     def _fresh(self, nbytes: int) -> Any:
-        cuda = self._device.cuda
-        if nbytes <= self._device.total_bytes:
+        cuda = self.device.cuda
+        if nbytes <= self.device.total_bytes:
             with contextlib.suppress(cuda.MemoryError):
                 return cuda.mem_alloc(nbytes)
+            self._reclaim(None)
             self.release()
             with contextlib.suppress(cuda.MemoryError):
                 return cuda.mem_alloc(nbytes)
         free, total = cuda.mem_get_info()
         raise MemoryError(
-            f"{self._device.name} has no room for {nbytes:,} more bytes: {free:,} of {total:,} are free"
+            f"{self.device.name} has no room for {nbytes:,} more bytes: {free:,} of {total:,} are free"
         )
 
     def take_back(self, allocation: Any, nbytes: int) -> None:
-        if self._device.is_inherited:
+        if self.device.is_inherited:
             return
         with self._lock:
             self._idle[_size_class(nbytes)].append((allocation, nbytes))
             self.idle_bytes += nbytes
-        if self.idle_bytes > self._device.total_bytes // _IDLE_SHARE:
+        if self.idle_bytes > self.device.total_bytes // _IDLE_SHARE:
             self.release()
 
     def release(self) -> None:
         """Give the driver back all that is idle."""
         with self._lock:
             idle, self._idle, self.idle_bytes = self._idle, defaultdict(deque), 0
-        with self._device.current():  # without it, PyCUDA leaks what another thread allocated
+        with self.device.current():  # without it, PyCUDA leaks what another thread allocated
             for similar in idle.values():
                 for allocation, _ in similar:
                     allocation.free()
 
     def copy(self, target: Block, source: Block) -> None:
-        self._device.cuda.memcpy_dtod(target.address, source.address, source.nbytes)
+        places = map(
+            ctypes.c_uint64, (target.address, source.address, source.nbytes, self.device.queue.stream)
+        )
+        check_driver(self.device.library.cuMemcpyDtoDAsync_v2(*places))
 
     def view(self, block: Block, offset: int, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
-        return DeviceArray(self._device, block.address + offset, shape, dtype, block)
+        is_pending = given_stream(self.device.ordinal) is not None
+        return DeviceArray(self, block.address + offset, shape, dtype, block, is_pending=is_pending)
 
     def upload(self, array: Array, reusable: Block | None = None) -> Block:
         block = (
             reusable if reusable and reusable.nbytes >= array.nbytes else self.allocate(max(array.nbytes, 1))
         )
-        if array.size:
-            self._device.cuda.memcpy_htod(block.address, array.reshape(-1).view(np.uint8))
+        copy_to_device(block.address, array.reshape(-1).view(np.uint8), self.device.queue.stream)
         return block
 
 

@@ -75,13 +75,18 @@ class CompiledProgram(ABC):
         known = Substitution(dims)
         return [known.shape(view.shape) for view in self._program.results]
 
+    def given_stream(self) -> int | None:
+        """The stream that a GPU's caller has named. A call that has one does not wait for its work."""
+        return None
+
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
+        stream = self.given_stream()
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self.bytecode, self._memory)
         try:
-            results = workspace.run(arrays, dims)
+            results = workspace.run(arrays, dims, stream or 0, waits=stream is None)
         except Stopped as stop:
             if stop.requested is None:
                 statement, registers = self._assembler.failures[stop.number]

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scanengine import _world
+from scanengine._config import Config
 from scanengine.cpu.backend import CpuBackend
 from scanengine.cpu.compiler import NoCompilerError
 from scanengine.gpu.arrays import is_on_gpu
-from scanengine.gpu.device import NoGpuError, count_devices, open_device
+from scanengine.gpu.device import open_device
+from scanengine.gpu.driver import NoGpuError, count_devices, driver_library
 from scanengine.gpu.foreign import from_gpu
-from scanengine.lowering.backend import Backend
+from scanengine.graph.node import Value
+from scanengine.graph.sizes import Atom
+from scanengine.lowering.backend import Backend, Computation, Executable
+from scanengine.runtime.auto_device import suits_the_cpu
 from scanengine.runtime.reference import ReferenceBackend
 from scanengine.shapecheck.arguments import Declaration, to_array
 
@@ -26,7 +32,44 @@ def backend_for(device: str) -> Backend:
             return _cuda(device)
         except RuntimeError as error:
             raise RuntimeError(f"device={device!r} cannot be used: {error}") from None
-    return _cuda("cuda") if device == "auto" and _has_gpu() else _cpu()
+    return AutoBackend() if device == "auto" and driver_library() else _cpu()
+
+
+class AutoBackend:
+    """The GPU or the CPU, from the first call on. CUDA is not started for a program that suits the CPU."""
+
+    def __init__(self) -> None:
+        self._chosen: Backend | None = None
+
+    def choose(self, roots: Sequence[Value], dims: Mapping[Atom, int], arrays: Sequence[Any]) -> None:
+        """`arrays` are the arguments and the shared values. If one is on a GPU, the work goes there."""
+        if self._chosen is None:
+            stays = not any(map(is_on_gpu, arrays)) and suits_the_cpu(roots, dims) and _has_compiler()
+            self._chosen = self._chosen or (_cpu() if stays else self._backend())
+
+    def prefer_gpu(self) -> None:
+        self._chosen = self._backend()
+
+    def _backend(self) -> Backend:
+        return self._chosen or (_cuda("cuda") if _has_gpu() else _cpu())
+
+    @property
+    def name(self) -> str:
+        return self._backend().name
+
+    def compile(self, computation: Computation, settings: Config) -> Executable:
+        return self._backend().compile(computation, settings)
+
+    def resident(self, array: Any) -> Any:
+        return self._backend().resident(array)
+
+
+def _has_compiler() -> bool:
+    try:
+        CpuBackend()
+    except NoCompilerError:
+        return False
+    return True
 
 
 def _cuda(device: str) -> Backend:
@@ -57,6 +100,8 @@ def _has_gpu() -> bool:
 def to_argument(given: Any, declaration: Declaration, backend: Backend, *, allow_downcast: bool) -> Any:
     """An array on a GPU stays where it is, if `backend` is there too and it needs no conversion."""
     if is_on_gpu(given):
+        if isinstance(backend, AutoBackend):
+            backend.prefer_gpu()
         try:
             given = from_gpu(given)
         except (TypeError, ValueError, BufferError) as error:

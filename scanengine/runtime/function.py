@@ -22,7 +22,7 @@ from scanengine.loops.protocol import Updates, read_updates, refuse_as_output
 from scanengine.lowering.backend import OutOfMemory
 from scanengine.ops.control import Fault
 from scanengine.passes.verify import is_verifying, verify
-from scanengine.runtime.devices import backend_for, to_argument
+from scanengine.runtime.devices import AutoBackend, backend_for, to_argument
 from scanengine.runtime.diagnosis import Diagnosis
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.specialise import Specialiser
@@ -98,7 +98,10 @@ class Function:
 
     @property
     def device(self) -> str:
-        """Where the function runs: ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"reference"``."""
+        """Where the function runs: ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"reference"``.
+
+        With ``"auto"``, the first call settles it. Until then it is the GPU, if one can be used.
+        """
         return self._backend.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,6 +209,8 @@ class Function:
         with self._planning:
             variant = next((each for each in self._variants if each.assumptions.hold(dims)), None)
             if variant is None:
+                if isinstance(self._backend, AutoBackend):
+                    self._backend.choose(self._written.roots, dims, arrays)
                 assumptions = self._specialiser.assumptions_for(dims)
                 variant = Variant(self._written, self._phases, assumptions, self._backend, self._settings)
                 self._variants.append(variant)

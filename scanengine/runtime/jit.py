@@ -23,7 +23,14 @@ from scanengine.graph.tracing import traced_loops
 from scanengine.loops.protocol import NOT_AN_OUTPUT, Updates
 from scanengine.runtime.devices import backend_for
 from scanengine.runtime.function import Function, Stats, function
-from scanengine.runtime.jit_arguments import NUMBERS, input_for, kind_of, stand_in_for, with_originals
+from scanengine.runtime.jit_arguments import (
+    NUMBERS,
+    imported,
+    input_for,
+    kind_of,
+    stand_in_for,
+    with_originals,
+)
 from scanengine.runtime.jit_updates import Applied, OwnState, holds_updates, in_sequence, take_updates
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.static import static_key
@@ -165,6 +172,8 @@ class Jitted:
         elif not _PLAIN.issuperset(map(type, args)):
             has_module = any(isinstance(x, Watched) for x in args)
             leaves, layout = self._taken_apart(args, kwargs) if has_module else nests.flatten(args)
+        if not _PLAIN.issuperset(map(type, leaves)):
+            leaves = list(map(imported, leaves))
         kinds = tuple(map(kind_of, leaves))
         if None in kinds and any(isinstance(leaf, TensorVariable) for leaf in leaves):
             return None
@@ -173,11 +182,11 @@ class Jitted:
             if trace.snapshot is None or trace.snapshot.is_untouched():
                 break
         else:
-            trace = self._current_trace(key, self._named(args, kwargs))
+            trace = self._current_trace(key, self._named(args, kwargs), leaves)
         self._latest = trace.function
         return trace, leaves
 
-    def _current_trace(self, key: Hashable, call: _Call) -> _Trace:
+    def _current_trace(self, key: Hashable, call: _Call, leaves: Sequence[Any]) -> _Trace:
         """The trace for the modules as they are now, which is made if there is none."""
         with self._tracing:
             traces = self._traces.get(key, ())
@@ -187,7 +196,7 @@ class Jitted:
             if len(traces) == _MAX_STATES - 1 and (newest := traces[0].snapshot):
                 warnings.warn(_RETRACED.format(_MAX_STATES, ", ".join(newest.changes()[:3])), stacklevel=4)
             with without_full_collections():
-                traces = (self._trace(call), *traces)
+                traces = (self._trace(call, leaves), *traces)
             self._dropped_compiles += sum(each.function.stats.compiles for each in traces[_MAX_STATES:])
             self._traces[key] = traces[:_MAX_STATES]
             return traces[0]
@@ -245,8 +254,10 @@ class Jitted:
         applied.append(Applied.now(updates))
         return results
 
-    def _trace(self, call: _Call) -> _Trace:
-        inputs, began = self._variables(call, input_for), watermark()
+    def _trace(self, call: _Call, leaves: Sequence[Any]) -> _Trace:
+        """`leaves` are those of `call`, with other libraries' GPU arrays imported."""
+        pending = iter(leaves)
+        inputs, began = self._variables(call, lambda _, name: input_for(next(pending), name)), watermark()
         applied: list[Applied] = []
         token = _applied.set(applied)
         try:

@@ -19,6 +19,11 @@ from scanengine.tensor._variable import TensorVariable
 NUMBERS = {bool: np.dtype("bool"), int: np.dtype("int64"), float: np.dtype("float64")}
 
 
+def imported(leaf: Any) -> Any:
+    """Importing a GPU array may order two streams, or copy it, so a call does that once."""
+    return from_gpu(leaf) if not isinstance(leaf, TensorVariable) and is_on_gpu(leaf) else leaf
+
+
 def kind_of(leaf: Any) -> tuple[DType, int] | type | None:
     """All that a trace knows of an argument: a dtype and a rank, or a number's type. None for others."""
     if isinstance(leaf, (np.ndarray, np.generic)):

@@ -1,4 +1,4 @@
-"""Arguments and results that stay on the GPU, the memory pool, and what is said when a GPU cannot be had."""
+"""Arguments and results that stay on the GPU, and the memory pool."""
 
 import ctypes
 import gc
@@ -9,8 +9,10 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.gpu import foreign
 from scanengine.gpu.backend import CudaBackend
-from scanengine.gpu.device import driver, open_device
+from scanengine.gpu.device import open_device
+from scanengine.gpu.driver import driver
 from scanengine.gpu.foreign import from_gpu
 from scanengine.gpu.memory import memory_of
 from scanengine.perform import from_capsule, to_capsule
@@ -106,6 +108,43 @@ def test_a_producer_is_told_our_stream_or_has_its_own_waited_for(doubled, monkey
         doubled(Interface(producer.array, stream=0))
 
 
+def test_jit_imports_an_argument_once_and_copies_a_strided_one_once(monkeypatch):
+    copies, gathered = [], foreign._gathered
+    monkeypatch.setattr(foreign, "_gathered", lambda *given: copies.append(1) or gathered(*given))
+    f = se.jit(lambda pair, scale: pair["a"] * scale + pair["b"].T, device="cuda")
+    producer, strided = Producer(on_gpu(VALUES)), Interface(on_gpu(VALUES), shape=(4, 3), strides=(4, 16))
+    for calls in (1, 2):
+        np.testing.assert_array_equal(f({"b": strided, "a": producer}, scale=2).get(), 3 * VALUES)
+        assert (len(producer.streams), len(copies)) == (calls, calls)
+
+
+@pytest.mark.parametrize("protocol", [Producer, Interface])
+def test_a_result_that_starts_inside_its_buffer_is_aligned_for_its_consumers(protocol):
+    f = se.jit(lambda x: se.recur(lambda h, x_t: (h + x_t,) * 2, x[0] * 0, x)[1], device="cuda")
+    result = f(on_gpu(np.ones((3, 30, 101), "float32")))
+    first, second = (from_gpu(protocol(result)) for _ in range(2))
+    assert first.address % 16 == 0 and first.address == second.address == result.address
+    np.testing.assert_array_equal(first.get(), np.ones((3, 30, 101)).cumsum(0))
+
+
+def test_a_consumer_may_ask_for_a_copy_or_forbid_one():
+    whole = on_gpu(VALUES)
+    array = from_gpu(Interface(whole, shape=(11,), data=(whole.address + 4, False)))
+    assert from_capsule(array.__dlpack__(copy=False))[1] == whole.address + 4
+    capsule = array.__dlpack__(copy=True, max_version=(1, 0))
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    managed = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    assert ctypes.c_uint64.from_address(managed + 24).value == 2  # DLPACK_FLAG_BITMASK_IS_COPIED
+    _owner, address, *_ = from_capsule(capsule)
+    assert not whole.address <= address < whole.address + whole.nbytes
+    copied = from_gpu(Interface(array, data=(address, False)))
+    np.testing.assert_array_equal(copied.get(), VALUES.ravel()[1:])
+    with pytest.raises(BufferError, match="only on its own GPU"):
+        array.__dlpack__(dl_device=(2, 1))
+    with pytest.raises(ValueError, match="stream must be"):
+        array.__dlpack__(stream=-2)
+
+
 def test_pycuda_arrays_go_in_and_results_come_out(doubled):
     from pycuda import gpuarray
 
@@ -171,30 +210,3 @@ print(f(3))
     assert "80,000,000 bytes" in printed
     assert "no room for 40,000,000 more bytes" in printed
     assert printed.endswith("[0 2 4]\n")
-
-
-ASK = """
-print(se.function([], T.constant(1.0), device="auto").device)
-try:
-    se.function([], T.constant(1.0), device="cuda")
-except RuntimeError as error:
-    print(error)
-"""
-
-
-def test_without_a_device_auto_is_quiet_and_cuda_says_why(run_python):
-    assert run_python(ASK, CUDA_VISIBLE_DEVICES="").splitlines() == [
-        "cpu",
-        "device='cuda' cannot be used: the NVIDIA driver sees no device (is CUDA_VISIBLE_DEVICES hiding it?)",
-    ]
-
-
-@pytest.mark.usefixtures("stand_in")
-def test_with_a_gpu_that_cannot_be_used_auto_warns_and_cuda_says_why(run_python):
-    printed = run_python(ASK, CUDASIM_DRIVER_VERSION="11080")
-    assert printed.startswith(
-        "cpu\ndevice='cuda' cannot be used: the driver supports CUDA 11, which is too old"
-    )
-    assert (
-        "RuntimeWarning: the GPU cannot be used, so device='auto' is the CPU: the driver supports" in printed
-    )

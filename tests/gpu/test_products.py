@@ -9,6 +9,8 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.gpu import blas
+from scanengine.gpu.device import open_device
 
 pytestmark = pytest.mark.cuda
 
@@ -106,9 +108,30 @@ print(seen("calls") - before)
     assert of_sizes == "3"  # neither the small nor the empty
 
 
+def test_cublas_works_on_the_calls_stream(with_cublas, run_python):
+    source = """
+from scanengine.gpu.streams import on_stream
+from tests.gpu.test_streams import new_stream
+last = lambda: ctypes.c_void_p.in_dll(ctypes.CDLL("libcublas.so.13"), "last_stream").value
+f, a = se.jit(lambda a: a @ a, device="cuda"), np.ones((20, 20), "f")
+with on_stream(0, stream := new_stream()):
+    print(f(a)[0, 0], last() == stream)
+print(f(a)[0, 0], last())
+"""
+    assert run_python(PRELUDE + source, **with_cublas).split() == ["20.0", "True", "20.0", "None"]
+
+
 def test_a_cublas_that_does_not_start_is_reported_and_not_needed(with_cublas, run_python):
     printed = run_python(PRELUDE + "check_layouts('float32')", CUBLAS_REFUSES="1", **with_cublas)
     assert "cuBLAS 13 did not start" in printed
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_real_cublas_gets_the_right_layouts(dtype, monkeypatch):
+    if os.environ.get("CUDASIM") == "1" or not blas.find_cublas(open_device(0)):
+        pytest.skip("needs a real GPU with cuBLAS")
+    monkeypatch.setattr(blas, "LARGE", 1000)
+    check_layouts(dtype)
 
 
 def test_a_product_large_enough_for_cublas_is_right():

@@ -28,7 +28,7 @@ CUresult copy(To to, From from, size_t size, CUstream stream, bool waits) {
     submit(stream, [=] {
       if (size) memmove(bytes_of(to, size), bytes_of(from, size), size);
     });
-    if (waits) wait_for_device();
+    if (waits) note_wait(stream), wait_for_device();
   });
 }
 

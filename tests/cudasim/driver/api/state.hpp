@@ -57,6 +57,9 @@ Handle Handles<Handle, Object>::add(Object object) {
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
 
+// For each stream, how many of its first pieces of work are meant.
+using Progress = std::map<CUstream, u64>;
+
 struct Context {
   int references;  // 0 once destroyed: it may still be on some thread's stack
 };
@@ -78,6 +81,7 @@ struct Event {
   CUcontext owner;
   bool is_timed;
   std::optional<double> recorded_milliseconds = {};
+  Progress progress = {};
 };
 
 // A module's kernels, and the text that their instructions point into. A graph can outlive the module.
@@ -113,7 +117,9 @@ struct Driver {
   Handles<CUgraph, Graph> graphs{"graph", CUDA_ERROR_INVALID_VALUE};
   Handles<CUgraphExec, Graph> executables{"executable graph", CUDA_ERROR_INVALID_VALUE};
   u64 launches = 0, waits = 0, context_waits = 0, instantiations = 0;
-  std::map<CUstream, u64> submitted;
+  Progress submitted;
+  Progress awaited;                     // by the host
+  std::map<CUstream, Progress> follows;  // what a stream's next work would wait for on a GPU
   // A kernel's fault stays hidden until the host next waits. From then on every call returns it.
   std::optional<Failure> fault;
   bool fault_is_seen = false;
@@ -133,6 +139,8 @@ CUcontext current_context();
 void submit(CUstream stream, Work work);
 // Work is done as it is submitted, so waiting only reveals a fault.
 void wait_for_device();
+// The host has waited for all that `stream` was given.
+void note_wait(CUstream stream);
 // For calls that may not be made during a capture: fails, and spoils the capture.
 void forbid_during_capture(const char* action);
 

@@ -15,6 +15,17 @@ namespace {
 
 bool is_legacy(CUstream stream) { return !stream || stream == CU_STREAM_LEGACY; }
 bool is_built_in(CUstream stream) { return is_legacy(stream) || stream == CU_STREAM_PER_THREAD; }
+CUstream key_of(CUstream stream) { return is_legacy(stream) ? CU_STREAM_LEGACY : stream; }
+
+void merge(Progress& into, const Progress& other) {
+  for (auto [stream, count] : other) into[stream] = std::max(into[stream], count);
+}
+
+Progress progress_of(CUstream stream) {
+  Progress progress = driver().follows[key_of(stream)];
+  progress[key_of(stream)] = driver().submitted[key_of(stream)];
+  return progress;
+}
 
 // The capture that work on this stream would go into, or null.
 Capture* capture_of(CUstream handle) {
@@ -45,13 +56,14 @@ CUresult wait_for_stream(CUstream stream) {
     if (Capture* capture = capture_of(stream))
       spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "waiting");
     driver().waits++;
+    note_wait(stream);
     wait_for_device();
   });
 }
 
 CUresult wait_for_event(CUevent event) {
   return entry_point(Needs::Context, [&] {
-    driver().events[event];
+    merge(driver().awaited, driver().events[event].progress);
     wait_for_device();
   });
 }
@@ -60,11 +72,13 @@ CUresult wait_for_event(CUevent event) {
 
 void cudasim::submit(CUstream stream, Work work) {
   Capture* capture = capture_of(stream);
-  driver().submitted[is_legacy(stream) ? CU_STREAM_LEGACY : stream]++;
+  driver().submitted[key_of(stream)]++;
   if (!capture) return perform(work);
   require(!capture->is_invalidated, "an earlier call failed", CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   capture->graph.push_back(std::move(work));
 }
+
+void cudasim::note_wait(CUstream stream) { merge(driver().awaited, progress_of(stream)); }
 
 void cudasim::wait_for_device() {
   if (!driver().fault) return;
@@ -88,6 +102,7 @@ CUresult cuCtxSynchronize() {
       if (stream.capture) spoil(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "waiting");
     }
     driver().context_waits++;
+    driver().awaited = driver().submitted;
     wait_for_device();
   });
 }
@@ -108,8 +123,8 @@ CUresult cuStreamQuery(CUstream stream) { return wait_for_stream(stream); }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return entry_point(Needs::Context, [&] {
-    driver().events[event];
     if (flags || capture_of(stream)) refuse("events in a stream capture");
+    merge(driver().follows[key_of(stream)], driver().events[event].progress);
   });
 }
 
@@ -126,6 +141,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     if (capture_of(stream)) refuse("events in a stream capture");
     std::chrono::duration<double, std::milli> now = std::chrono::steady_clock::now().time_since_epoch();
     driver().events[event].recorded_milliseconds = now.count();
+    driver().events[event].progress = progress_of(stream);
   });
 }
 
@@ -210,5 +226,12 @@ extern "C" u64 cudasimGraphCount() {
 
 extern "C" u64 cudasimWorkCount(CUstream stream) {
   std::lock_guard lock(driver().mutex);
-  return driver().submitted[is_legacy(stream) ? CU_STREAM_LEGACY : stream];
+  return driver().submitted[key_of(stream)];
+}
+
+// Whether, on a GPU, the next work of `later` would follow the first `count` pieces of that of `earlier`,
+// by events or by waits of the host. The legacy stream's implicit waits do not count.
+extern "C" int cudasimFollows(CUstream later, CUstream earlier, u64 count) {
+  std::lock_guard lock(driver().mutex);
+  return std::max(progress_of(later)[key_of(earlier)], driver().awaited[key_of(earlier)]) >= count;
 }

@@ -1,211 +1,100 @@
-"""Time loops on a GPU under each schedule, beside cuDNN, JAX and a PyTorch loop.
+"""Time loops on a GPU: an LSTM or a GRU beside cuDNN, and other cells beside jax.lax.scan.
 
-    python benchmarks/gpu.py [CELL ...] [--hidden 64,1024] [--batch 1,64] [--dtype float16] [--seconds 300]
-    python benchmarks/gpu.py --toy      small cases, which only show that everything runs and agrees
+    python benchmarks/gpu.py                      the cells that people train, at their sizes
+    python benchmarks/gpu.py lstm:256,1024:16:float16 --schedules auto,rows,cooperative,launches
+    python benchmarks/gpu.py --toy                small cases, which only show that everything runs and agrees
 
-Each case has a process and a time limit of its own. Every contender's results are compared with the
-first's before it is timed, with arguments and results on the GPU, and float32 products in true float32.
-A peer that cannot use the GPU is only compared, and nothing is timed on a simulated driver.
+A CELL is a name, or name:hidden:batch[:dtype], where each part may be a list. Each case has a process and a
+time limit of its own. Several compile at once, but one is timed only while the others leave the GPU alone.
+Arguments and results stay on the GPU, and float32 products are true float32. The error is against the peer
+in float32 or wider, and the ratio is the peer's time over ours. Nothing is timed on a simulated driver.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import importlib.util
-import itertools
+import ctypes
+import fcntl
 import json
+import math
 import os
-import re
-import runpy
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-REPOSITORY = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(REPOSITORY))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import scanengine as se  # noqa: E402
-import scanengine.tensor as T  # noqa: E402
-from benchmarks.workloads.workload import Module  # noqa: E402
-from scanengine import nn  # noqa: E402
-from scanengine.gpu.backend import CudaBackend  # noqa: E402
-from scanengine.gpu.device import open_device  # noqa: E402
-from scanengine.gpu.schedules import only  # noqa: E402
-from tests.gpu.cells import CELLS, Workload  # noqa: E402
+from benchmarks.gpu_cells import NAMES, TABLE, Cell, cells_named
+from benchmarks.gpu_contenders import SCHEDULES, Contender, for_cell, for_network
+from scanengine.gpu.device import open_device
 
-NETWORKS = {"conv1d": "float32", "conv3d": "float16"}
-SCHEDULES = ("rows", "cooperative", "launches")
-TOLERANCES = {"float32": 2e-3, "float16": 5e-2}
+NETWORKS = {"conv1d": Cell("conv1d", 100, 32), "conv3d": Cell("conv3d", 16, 32, "float16")}
+SIDES = {"conv1d": (1000, 40), "conv3d": (16, 4)}
+"""Of a network's input: in full, and as a toy."""
+TOLERANCES = {"float64": 1e-8, "float32": 2e-3, "float16": 1e-2}
 """Of the norm of each result."""
+MOST_ROUNDING = 0.2
 IS_SIMULATED = os.environ.get("CUDASIM") == "1"
 
 
 class Case(NamedTuple):
-    cell: str
-    hidden: int
-    batch: int
-    dtype: str
+    cell: Cell
     trains: bool
     steps: int
 
+    def __str__(self) -> str:
+        length = "" if self.cell.name in NETWORKS else f" T={self.steps}"
+        return f"{self.cell}{length} {'training' if self.trains else 'forward'}"
+
+    def arguments(self) -> list[str]:
+        """Those that run it alone."""
+        work = "training" if self.trains else "forward"
+        return [":".join(map(str, self.cell)), f"--only={work}", f"--steps={self.steps}"]
+
+
+class Row(NamedTuple):
+    contender: str
+    error: float
+    seconds: float | None
+
+
+class Outcome(NamedTuple):
+    case: Case
+    rows: Sequence[Row]
+    """The peer's, then ours."""
+    failure: str = ""
+
     @property
-    def workload(self) -> Workload:
-        return Workload(self.cell, self.hidden, self.batch, self.dtype)
+    def agrees(self) -> bool:
+        return not self.failure and all(map(self.is_close, self.rows[1:]))
+
+    def is_close(self, row: Row) -> bool:
+        """Where rounding to float16 moves the peer too, as it does by breaking ties, we may move as far."""
+        of_peer = 2 * self.rows[0].error
+        return row.error <= TOLERANCES[self.case.cell.dtype] or row.error <= of_peer < MOST_ROUNDING
+
+    def ratio(self, row: Row) -> float | None:
+        return self.rows[0].seconds and row.seconds and self.rows[0].seconds / row.seconds
 
     def __str__(self) -> str:
-        sizes = {"garch": "B={batch} T={steps}", "hmm": "H={hidden} T={steps}"}.get(
-            self.cell, "B={batch}" if self.cell in NETWORKS else "H={hidden} B={batch} T={steps}"
-        )
-        work = "training" if self.trains else "forward"
-        return f"{self.cell} {sizes.format(**self._asdict())} {self.dtype} {work}"
+        lines = [str(self.case), *map(self._line, self.rows), *self.failure.splitlines()]
+        return "\n  ".join(lines)
 
-
-class Contender(NamedTuple):
-    name: str
-    run: Callable[[], Sequence[Any]]
-    """Returns when the results are ready."""
-    to_host: Callable[[Any], Any]
-    is_on_gpu: bool
-
-
-def ours(case: Case, schedule: str | None) -> Contender | None:
-    """None if the loops cannot take `schedule`."""
-    arguments = list(map(CudaBackend("cuda").resident, case.workload.arguments(case.steps)))
-    f = case.workload.function("cuda", trains=case.trains)
-    with only(schedule) if schedule else contextlib.nullcontext():
-        taken = dict.fromkeys(re.findall(rf"\): ({'|'.join(SCHEDULES)}): ", f.explain(*arguments)))
-    if schedule and list(taken) != [schedule]:
-        return None
-    name = f"scanengine, {schedule or 'its choice: ' + ' and '.join(taken)}"
-    return Contender(name, lambda: f(*arguments), se.DeviceArray.get, True)
-
-
-def on_the_cpu(case: Case) -> Contender:
-    f, arguments = case.workload.function("cpu", trains=case.trains), case.workload.arguments(case.steps)
-    return Contender("scanengine on the CPU", lambda: f(*arguments), np.asarray, False)
-
-
-def by_torch(name: str, compute: Callable[[], Sequence[Any]], trains: bool) -> Contender:
-    import torch
-
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    is_on_gpu = torch.cuda.is_available()
-
-    def run() -> Sequence[Any]:
-        with torch.set_grad_enabled(trains):
-            results = compute()
-        if is_on_gpu:
-            torch.cuda.synchronize()
-        return results
-
-    return Contender(name, run, lambda tensor: tensor.detach().cpu().numpy(), is_on_gpu)
-
-
-def torch_peer(case: Case) -> Contender:
-    """The fused layer where PyTorch has one, and otherwise its eager loop."""
-    import torch
-
-    workload, device = case.workload, "cuda" if torch.cuda.is_available() else "cpu"
-    xp = Module(torch, mean=lambda v: v.mean(-1, keepdim=True), logsumexp=lambda v: torch.logsumexp(v, 0))
-    x, *parameters = (torch.tensor(array, device=device) for array in workload.arguments(case.steps))
-    start = [torch.tensor(state, device=device) for state in workload.initial()]
-    layer = None
-    if case.cell in ("lstm", "gru"):
-        layer = getattr(torch.nn, case.cell.upper())(case.hidden, case.hidden, device=device, dtype=x.dtype)
-        w, u, b = parameters
-        layer.load_state_dict(
-            {"weight_ih_l0": w.T, "weight_hh_l0": u.T, "bias_ih_l0": b, "bias_hh_l0": 0 * b}
-        )
-        parameters = list(layer.parameters())[:3]
-    step, parameters = workload.step(xp), [each.requires_grad_() for each in parameters]
-
-    def looped() -> Any:
-        states = itertools.accumulate(x, lambda state, x_t: step(x_t, *state, *parameters), initial=start)
-        return torch.stack([state[0] for state in states][1:])
-
-    def compute() -> Sequence[Any]:
-        states = layer(x)[0] if layer else looped()
-        if not case.trains:
-            return [states]
-        cost = workload.cost(xp, x, states)
-        return [cost, *(g.t() if layer else g for g in torch.autograd.grad(cost, parameters))]
-
-    fused = "cuDNN" if device == "cuda" else "PyTorch's layer"
-    return by_torch(fused if layer else "a PyTorch loop", compute, case.trains)
-
-
-def jax_peer(case: Case) -> Contender:
-    import jax
-    import jax.numpy as jnp
-
-    jax.config.update("jax_default_matmul_precision", "highest" if case.dtype == "float32" else "default")
-    mean, logsumexp = lambda v: v.mean(-1, keepdims=True), lambda v: jax.nn.logsumexp(v, 0)
-    workload, xp = case.workload, Module(jnp, sigmoid=jax.nn.sigmoid, mean=mean, logsumexp=logsumexp)
-
-    def states(parameters: Any, x: Any) -> Any:
-        def body(state: Any, x_t: Any) -> Any:
-            state = workload.step(xp)(x_t, *state, *parameters)
-            return state, state[0]
-
-        return jax.lax.scan(body, list(map(jnp.asarray, workload.initial())), x)[1]
-
-    f = jax.jit(
-        jax.value_and_grad(lambda p, x: workload.cost(xp, x, states(p, x))) if case.trains else states
-    )
-    x, *parameters = map(jnp.asarray, workload.arguments(case.steps))
-    return Contender(
-        "jax.lax.scan",
-        lambda: jax.tree.leaves(jax.block_until_ready(f(parameters, x))),
-        np.asarray,
-        jax.default_backend() == "gpu",
-    )
-
-
-def networks(case: Case) -> Iterator[Contender]:
-    """The loss and gradients of one of the examples' convolutional networks. `hidden` is its filters."""
-    is_1d = case.cell == "conv1d"
-    example = runpy.run_path(
-        str(REPOSITORY / "examples" / ("conv1d_signals.py" if is_1d else "conv3d_half.py"))
-    )
-    x, y = example["signals" if is_1d else "volumes"](case.batch, case.steps)
-    x, loss = x.astype(case.dtype), "mse_loss" if is_1d else "cross_entropy"
-    model = example["network"](case.steps, case.hidden)
-    if importlib.util.find_spec("torch"):
-        import torch
-
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        twin = example["network"](case.steps, case.hidden, layers=torch.nn)
-        model.load_state_dict(twin.state_dict())
-        inputs, targets = torch.tensor(x, device=device), torch.tensor(y, device=device)
-        twin.to(device, inputs.dtype)
-
-        def compute() -> Sequence[Any]:
-            cost = getattr(torch.nn.functional, loss)(twin(inputs), targets)
-            return [cost, *torch.autograd.grad(cost, list(twin.parameters()))]
-
-        yield by_torch("PyTorch", compute, trains=True)
-    model = model if is_1d else model.half()
-    variables = [T.tensor(shape=array.shape, dtype=array.dtype) for array in (x, y)]
-    cost = getattr(nn, loss)(model(variables[0]), variables[1])
-    f = se.function(variables, [cost, *se.grad(cost, model.parameters())], device="cuda")
-    arguments = list(map(CudaBackend("cuda").resident, (x, y)))
-    yield Contender("scanengine", lambda: f(*arguments), se.DeviceArray.get, True)
-
-
-def contenders(case: Case, schedules: Sequence[str], has_peers: bool) -> Iterator[Contender]:
-    if case.cell in NETWORKS:
-        yield from networks(case)
-        return
-    peers = {"torch": torch_peer} | ({} if case.cell in ("lstm", "gru") else {"jax": jax_peer})
-    present = [peer for module, peer in peers.items() if has_peers and importlib.util.find_spec(module)]
-    yield from (peer(case) for peer in present or [on_the_cpu])
-    yield from filter(None, (ours(case, None if each == "auto" else each) for each in schedules))
+    def _line(self, row: Row) -> str:
+        parts = [f"{row.contender:<44} error {row.error:7.1e}"]
+        parts.append(f"{row.seconds * 1e3:9.3f} ms" if row.seconds else "not timed")
+        if row.seconds and self.case.cell.name not in NETWORKS:
+            parts.append(f"{row.seconds / self.case.steps * 1e6:8.2f} us a step")
+        if row is not self.rows[0] and (ratio := self.ratio(row)):
+            parts.append(f"ratio {ratio:.2f}")
+        return "  ".join(parts if row is self.rows[0] or self.is_close(row) else [*parts, "DIFFERS"])
 
 
 def best_seconds(run: Callable[[], object]) -> float:
@@ -217,92 +106,143 @@ def best_seconds(run: Callable[[], object]) -> float:
     return min(times)
 
 
-def run_case(case: Case, schedules: Sequence[str], has_peers: bool, is_timed: bool) -> bool:
-    """Print a line for each contender as it finishes. Returns whether all agreed."""
-    expected, agrees = None, True
-    for name, run, to_host, is_on_gpu in contenders(case, schedules, has_peers):
-        results = [np.asarray(to_host(each), "float64") for each in run()]
-        expected = expected or results
-        pairs = zip(results, expected, strict=True)
-        error = np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs])
-        if not error <= TOLERANCES[case.dtype]:
-            verdict, agrees = "DIFFERS", False
-        elif is_timed and is_on_gpu:
-            seconds = best_seconds(run)
-            each = "" if case.cell in NETWORKS else f", {seconds / case.steps * 1e6:.2f} us a step"
-            verdict = f"{seconds * 1e3:.3f} ms{each}"
+def error_of(contender: Contender, expected: Sequence[np.ndarray]) -> float:
+    pairs = zip(contender.results(), expected, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
+
+
+def mark_for_profiler(contender: Contender) -> None:
+    """One call, between the marks that ``ncu --profile-from-start off`` looks for."""
+    with open_device(0).current():
+        ctypes.CDLL("libcuda.so.1").cuProfilerStart()
+        contender.run()
+        ctypes.CDLL("libcuda.so.1").cuProfilerStop()
+
+
+def measure(case: Case, options: argparse.Namespace) -> list[Row]:
+    """In the case's own process. It shares the lock while it prepares, and holds it alone while it times."""
+    (cell, trains, steps), has_peers = case, not options.no_peers
+    with options.lock.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        if cell.name in NETWORKS:
+            field = for_network(cell, steps, has_peers=has_peers)
         else:
-            verdict = "not timed"
-        print(f"  {name:<48}  error {error:7.1e}  {verdict}", flush=True)
-    return agrees
+            field = for_cell(cell, steps, options.schedules, trains=trains, has_peers=has_peers)
+        contenders, expected = [field.peer, *field.ours], field.reference.results()
+        errors = [error_of(each, expected) for each in contenders]
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for each in field.ours if options.mark else ():
+            mark_for_profiler(each)
+        is_timed = not (options.toy or options.mark or IS_SIMULATED)
+        return [
+            Row(each.name, error, best_seconds(each.run) if is_timed and each.is_on_gpu else None)
+            for each, error in zip(contenders, errors, strict=True)
+        ]
+
+
+def run_apart(case: Case, lock: str, seconds: float) -> Outcome:
+    command = [sys.executable, __file__, *sys.argv[1:], "--case", json.dumps(case), "--lock", lock]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with tempfile.NamedTemporaryFile("r") as rows:
+        try:
+            done = subprocess.run(
+                [*command, "--rows", rows.name], env=environment, timeout=seconds, stderr=subprocess.PIPE
+            )
+        except subprocess.TimeoutExpired:
+            return Outcome(case, [], "OUT OF TIME")
+        if done.returncode:
+            last_words = done.stderr.decode(errors="replace").splitlines()[-12:]
+            return Outcome(case, [], "\n".join([f"FAILED with status {done.returncode}", *last_words]))
+        return Outcome(case, [Row(*each) for each in json.load(rows)])
+
+
+def run_all(planned: Sequence[Case], options: argparse.Namespace) -> list[Outcome]:
+    end = time.monotonic() + options.seconds
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(options.jobs) as pool:
+
+        def run(case: Case) -> Outcome:
+            seconds = min(options.limit, end - time.monotonic())
+            outcome = run_apart(case, lock.name, seconds) if seconds > 0 else Outcome(case, [], "NOT STARTED")
+            print(f"{outcome}\n", end="", flush=True)
+            return outcome
+
+        return list(pool.map(run, planned))
 
 
 def cases(options: argparse.Namespace) -> list[Case]:
     """Every cell comes up before any comes up again, so a run that is cut short has some of each."""
-    found = []
-    sizes = itertools.product(options.batch, options.hidden, options.dtype, (True, False), options.cells)
-    for batch, hidden, dtype, trains, cell in sizes:
-        if cell in NETWORKS:
-            full = (100, 32, 1000) if cell == "conv1d" else (16, 32, 16)
-            toy = (10, 2, 40) if cell == "conv1d" else (4, 3, 4)
-            filters, samples, side = toy if options.toy else full
-            found.append(Case(cell, filters, samples, NETWORKS[cell], True, side))
-        elif cell not in ("garch", "hmm") or dtype == "float32":
-            hidden, batch = 1 if cell == "garch" else hidden, 1 if cell == "hmm" else batch
-            found.append(Case(cell, hidden, batch, dtype, trains, options.steps))
+    cells = [cell for each in options.cells for cell in each]
+    if options.toy:
+        cells = [x._replace(hidden=min(x.hidden, 16), batch=min(x.batch, 2)) for x in cells]
+    works = [options.only == "training"] if options.only else [True, False]
+    loops = [x for x in cells if x.name not in NETWORKS]
+    found = [Case(x, trains, options.steps or (4 if options.toy else 512)) for trains in works for x in loops]
+    found += [Case(x, True, SIDES[x.name][options.toy]) for x in cells if x.name in NETWORKS]
     return list(dict.fromkeys(found))
 
 
 def parse() -> argparse.Namespace:
-    def numbers(text: str) -> list[int]:
-        return [int(each) for each in text.split(",")]
+    def schedules(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - {"auto", *SCHEDULES}:
+            raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not auto, {', '.join(SCHEDULES)}")
+        return text.split(",")
+
+    def positive(text: str) -> int:
+        if not text.isdecimal() or not int(text):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+        return int(text)
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("cells", nargs="*", default=[*CELLS, *NETWORKS], metavar="CELL")
-    parser.add_argument("--hidden", type=numbers, default=[256, 1024, 64, 512])
-    parser.add_argument("--batch", type=numbers, default=[16, 1, 64])
-    parser.add_argument("--steps", type=int, default=512)
-    parser.add_argument("--dtype", type=lambda text: text.split(","), default=list(TOLERANCES))
-    parser.add_argument("--schedules", type=lambda text: text.split(","), default=["auto", *SCHEDULES])
+    known, cores = TABLE | NETWORKS, len(os.sched_getaffinity(0))
+    parser.add_argument(
+        "cells",
+        nargs="*",
+        type=lambda text: cells_named(text, known, (*NAMES, *NETWORKS)),
+        default=[known.values()],
+        metavar="CELL",
+    )
+    parser.add_argument("--only", choices=["forward", "training"])
+    parser.add_argument("--steps", type=positive, help="by default, 512")
+    parser.add_argument("--schedules", type=schedules, default=["auto"])
     parser.add_argument("--no-peers", action="store_true", help="compare with scanengine on the CPU instead")
     parser.add_argument("--toy", action="store_true", help="use small sizes, and time nothing")
-    parser.add_argument("--most", type=int, help="run only the first so many cases")
+    parser.add_argument("--mark", action="store_true", help="mark one call for a profiler, and time nothing")
+    parser.add_argument("--jobs", type=positive, default=min(max(cores // 4, 1), 4), help="cases at once")
     parser.add_argument("--limit", type=float, default=120, help="seconds for one case")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this")
-    parser.add_argument("--case", help=argparse.SUPPRESS)
-    if parser.parse_args().toy:
-        parser.set_defaults(hidden=[16], batch=[2], steps=4)
-    options = parser.parse_args()
-    if unknown := set(options.cells) - {*CELLS, *NETWORKS}:
-        parser.error(f"there is no cell {unknown.pop()!r}; the choices are {', '.join([*CELLS, *NETWORKS])}")
-    return options
+    parser.add_argument("--seconds", type=float, default=math.inf, help="seconds for all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the outcomes here")
+    for name, kind in [("--case", json.loads), ("--lock", Path), ("--rows", Path)]:
+        parser.add_argument(name, type=kind, help=argparse.SUPPRESS)
+    return parser.parse_args()
 
 
 def main() -> int:
     options = parse()
     if options.case:
-        case, is_timed = Case(*json.loads(options.case)), not (options.toy or IS_SIMULATED)
-        return int(not run_case(case, options.schedules, not options.no_peers, is_timed))
+        cell, *rest = options.case
+        options.rows.write_text(json.dumps(measure(Case(Cell(*cell), *rest), options)))
+        return 0
     try:
-        print(f"{open_device(0).name}, {open_device(0).compiler.version}")
+        print(f"{open_device(0).name}, {open_device(0).compiler.version}", flush=True)
     except RuntimeError as error:
         sys.exit(f"no GPU can be used: {error}")
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    planned, end, statuses = cases(options)[: options.most], time.monotonic() + options.seconds, []
-    for case in itertools.takewhile(lambda _: time.monotonic() < end, planned):
-        print(case, flush=True)
-        command = [sys.executable, __file__, *sys.argv[1:], "--case", json.dumps(case)]
-        try:
-            statuses.append(
-                subprocess.run(command, env=environment, timeout=options.limit, check=False).returncode
-            )
-        except subprocess.TimeoutExpired:
-            print("  OUT OF TIME")
-            statuses.append(1)
-    print(f"{statuses.count(0)} of {len(statuses)} cases agreed; {len(planned) - len(statuses)} not started")
-    return int(any(statuses))
+    outcomes = run_all(cases(options), options)
+    if options.json:
+        options.json.write_text(json.dumps(list(map(as_record, outcomes)), indent=1))
+    print(f"{sum(each.agrees for each in outcomes)} of {len(outcomes)} cases agreed")
+    return int(not all(each.agrees for each in outcomes))
+
+
+def as_record(outcome: Outcome) -> dict[str, object]:
+    return {
+        "case": str(outcome.case),
+        "arguments": outcome.case.arguments(),
+        "agrees": outcome.agrees,
+        "ratio": max(filter(None, map(outcome.ratio, outcome.rows[1:])), default=None),
+        "rows": [row._asdict() for row in outcome.rows],
+    }
 
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import argparse
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +21,8 @@ GATED = ("lstm", "gru", "lnlstm")
 NAMES = (*GATED, "mingru", "mamba", "deltanet", "kalman", "garch", "hmm")
 MAMBA_ORDER = 16
 KALMAN_SEEN = 2
+LOSS_SCALE = 64
+"""Without it, a gated cell's cotangents are subnormal in float16, and its gradients lose two digits."""
 
 SYMBOLIC = Module(
     T,
@@ -102,7 +107,10 @@ class Cell(NamedTuple):
             return (xp.log(outputs[:-1]) + x[1:] * x[1:] / outputs[:-1]).sum()
         if self.name == "hmm":
             return xp.logsumexp(outputs[-1])
-        return outputs.mean() if self.name == "kalman" else (outputs * outputs).sum(-1).mean()
+        if self.name == "kalman":
+            return outputs.mean()
+        cost = (outputs * outputs).sum(-1).mean()
+        return LOSS_SCALE * cost if self.name in GATED else cost
 
     def function(self, device: str, *, trains: bool) -> se.Function:
         """Gives the outputs, or with `trains` the cost and its gradients."""
@@ -147,3 +155,19 @@ TABLE = {
     "garch": Cell("garch", 1, 1),
 }
 """The sizes that people train, at which the cells are compared with cuDNN and JAX."""
+
+
+def cells_named(text: str, known: Mapping[str, Cell], names: Sequence[str] = NAMES) -> list[Cell]:
+    """For a command line: one of `known`, or ``name:hidden:batch[:dtype]``, whose parts may be lists."""
+    if text in known:
+        return [known[text]]
+    parts = [part.split(",") for part in text.split(":")]
+    cells = [":".join(each) for each in itertools.product(*parts)]
+    pattern = rf"({'|'.join(names)}):([1-9]\d*):([1-9]\d*)(?::(float(?:16|32|64)))?"
+    found = [match for each in cells if (match := re.fullmatch(pattern, each))]
+    if len(found) < len(cells):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not one of {', '.join(known)}; nor name:hidden:batch[:dtype], "
+            f"where the name is one of {', '.join(names)}"
+        )
+    return [Cell(each[1], int(each[2]), int(each[3]), each[4] or "float32") for each in found]

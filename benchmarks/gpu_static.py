@@ -10,7 +10,6 @@ It needs the wheels nvidia-cuda-nvrtc and nvidia-cuda-nvdisasm.
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks.gpu_cells import NAMES, TABLE, Cell
+from benchmarks.gpu_cells import TABLE, Cell, cells_named
 from benchmarks.gpu_offline import Launches, OfflineDevice, dry_run
 from benchmarks.sass import Counts
 from tests.gpu.cards import CARDS
@@ -144,21 +143,13 @@ def show(work: str, report: Report, has_opcodes: bool) -> None:
     print(f"  {work}: {report.peak_bytes / 1e6:,.0f} MB of buffers", flush=True)
 
 
-def _cell(text: str) -> Cell:
-    if text in CELLS:
-        return CELLS[text]
-    if found := re.fullmatch(rf"({'|'.join(NAMES)}):([1-9]\d*):([1-9]\d*)(?::(float(?:16|32|64)))?", text):
-        return Cell(found[1], int(found[2]), int(found[3]), found[4] or "float32")
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is not name:hidden:batch[:dtype], or one of {', '.join(CELLS)}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("cells", nargs="*", type=_cell, default=list(CELLS.values()), metavar="CELL")
+    parser.add_argument(
+        "cells", nargs="*", type=lambda x: cells_named(x, CELLS), default=[CELLS.values()], metavar="CELL"
+    )
     parser.add_argument("--arch", action="append", choices=list(CARDS), help="by default, all")
     parser.add_argument("--only", choices=["forward", "training"])
     parser.add_argument("--steps", type=int, default=STEPS)
@@ -167,7 +158,7 @@ def main() -> None:
     options = parser.parse_args()
     for architecture in options.arch or CARDS:
         print(_row(f"{architecture}, T={options.steps}", "launch", list(_COLUMNS)))
-        for cell in options.cells:
+        for cell in (cell for each in options.cells for cell in each):
             print(cell)
             for work in [options.only] if options.only else ["forward", "training"]:
                 try:

@@ -18,9 +18,12 @@ from scanengine.lowering.executable import CompiledProgram
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, Program
 from scanengine.lowering.slots import plan_slots
-from scanengine.passes.rewrite import Target
+from scanengine.passes.pipeline import PIPELINES, optimise
+from scanengine.passes.rewrite import Roots, Target
 from scanengine.perform import MAX_PARTS, Memory
 from scanengine.tensor._shared import on_host
+
+_TARGET = Target(product_rows=2 * partition.MATMUL_TILE_ROWS, rematerialises=True)
 
 
 class CpuBackend:
@@ -29,14 +32,16 @@ class CpuBackend:
     def __init__(self) -> None:
         self._compiler = find_compiler()
 
+    def optimise(self, roots: Roots, settings: Config) -> Roots:
+        return optimise(roots, PIPELINES[settings.optimizer], _TARGET)
+
     def compile(self, computation: Computation, settings: Config) -> CompiledProgram:
         machine = Machine(
             panel_bytes=2 * self._compiler.vector_bytes, needs_blas_layout=True, has_vector_lookups=False
         )
-        target = Target(product_rows=2 * partition.MATMUL_TILE_ROWS, rematerialises=True)
         compiler = self._compiler if settings.optimizer == "fast_run" else self._compiler.hurried()
         with dumping(settings.dump_dir, "cpu"):
-            return _CpuProgram(lower_computation(computation, settings, target, machine), compiler, settings)
+            return _CpuProgram(lower_computation(computation, settings, _TARGET, machine), compiler, settings)
 
     def resident(self, array: Any) -> Array:
         return on_host(array)

@@ -23,7 +23,8 @@ from scanengine.lowering.executable import CompiledProgram
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, Program
 from scanengine.lowering.slots import plan_slots
-from scanengine.passes.rewrite import Target
+from scanengine.passes.pipeline import PIPELINES, optimise
+from scanengine.passes.rewrite import Roots, Target
 from scanengine.tensor._shared import on_host
 
 _TARGET = Target(product_rows=1 << 62, lanes=1 << 16)
@@ -35,6 +36,9 @@ class CudaBackend:
         """`name` is ``"cuda"`` or ``"cuda:N"``."""
         self.name = name
         self._device = open_device(int(name.partition(":")[2] or 0))
+
+    def optimise(self, roots: Roots, settings: Config) -> Roots:
+        return optimise(roots, PIPELINES[settings.optimizer], _TARGET)
 
     def compile(self, computation: Computation, settings: Config) -> CompiledProgram:
         with dumping(settings.dump_dir, "cuda"):

@@ -20,6 +20,8 @@ class Computation(NamedTuple):
     outputs: tuple[Value, ...]
     overwritten: int = 0
     """How many of the last outputs are not returned, but stored in as many of the last inputs."""
+    is_optimised: bool = False
+    """Whether the device's passes have run on it already."""
 
     @property
     def roots(self) -> tuple[Value, ...]:
@@ -74,6 +76,9 @@ class Executable(Protocol):
 class Backend(Protocol):
     @property
     def name(self) -> str: ...
+
+    def optimise(self, roots: tuple[Value, ...], settings: Config) -> tuple[Value, ...]:
+        """The passes that `compile` begins with, alone."""
 
     def compile(self, computation: Computation, settings: Config) -> Executable: ...
 

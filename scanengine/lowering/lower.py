@@ -33,13 +33,15 @@ def lower_computation(
     computation: Computation, settings: Config, target: Target, machine: Machine
 ) -> Program:
     """Optimise and lower."""
-    roots = optimise(computation.roots, PIPELINES[settings.optimizer], target)
+    roots = computation.roots
+    if not computation.is_optimised:
+        roots = optimise(roots, PIPELINES[settings.optimizer], target)
     return _lower(computation, roots, machine, fuse=settings.optimizer != "None")
 
 
 def _lower(computation: Computation, roots: Sequence[Value], machine: Machine, *, fuse: bool) -> Program:
     """The program for `computation`, whose roots have become `roots`."""
-    inputs, _, outputs, overwritten = computation
+    inputs, _, outputs, overwritten, _ = computation
     nodes = ancestors(roots, bodies=True)
     # What a guard records is fetched only if it fires.
     sizes = [

@@ -57,6 +57,9 @@ class AutoBackend:
     def name(self) -> str:
         return self._backend().name
 
+    def optimise(self, roots: tuple[Value, ...], settings: Config) -> tuple[Value, ...]:
+        return self._backend().optimise(roots, settings)
+
     def compile(self, computation: Computation, settings: Config) -> Executable:
         return self._backend().compile(computation, settings)
 

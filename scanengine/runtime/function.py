@@ -19,7 +19,7 @@ from scanengine.graph.origin import current_origin
 from scanengine.graph.printing import titled
 from scanengine.graph.sizes import Atom
 from scanengine.loops.protocol import Updates, read_updates, refuse_as_output
-from scanengine.lowering.backend import OutOfMemory
+from scanengine.lowering.backend import Executable, OutOfMemory
 from scanengine.ops.control import Fault
 from scanengine.passes.verify import is_verifying, verify
 from scanengine.runtime.devices import AutoBackend, backend_for, to_argument
@@ -151,18 +151,22 @@ class Function:
             resident = self._backend.resident
             for at, storage in enumerate(self._storages, len(self._arguments)):
                 arrays[at] = storage.move(arrays[at], resident)
+        results = self._execute(variant.program, arrays, dims)
+        count = len(self._written.outputs)
+        if count and type(results[0]) is not ndarray and not any(map(is_on_gpu, (*args, *kwargs.values()))):
+            results[:count] = [result.get() for result in results[:count]]
+        return results
+
+    def _execute(self, program: Executable, arrays: list[Any], dims: dict[Atom, int]) -> list[Any]:
         stats = self.stats
         try:
-            results, stats.launches, stats.peak_bytes, seconds = variant.program.run(arrays, dims)
+            results, stats.launches, stats.peak_bytes, seconds = program.run(arrays, dims)
         except Fault as fault:
-            raise self._diagnosis.of_guard(fault, arrays, dims, variant.program.buffers(dims)) from None
+            raise self._diagnosis.of_guard(fault, arrays, dims, program.buffers(dims)) from None
         except OutOfMemory as error:
             raise self._diagnosis.of_memory(error, arrays, dims) from None
         if self.profile is not None:
             self.profile.add(seconds or {})
-        count = len(self._written.outputs)
-        if count and type(results[0]) is not ndarray and not any(map(is_on_gpu, (*args, *kwargs.values()))):
-            results[:count] = [result.get() for result in results[:count]]
         return results
 
     def _checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], _Plan]:

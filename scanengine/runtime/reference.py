@@ -24,7 +24,7 @@ from scanengine.ops.predicates import ALWAYS, Branch
 from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
 from scanengine.passes.pipeline import REQUIRED, optimise
-from scanengine.passes.rewrite import Target
+from scanengine.passes.rewrite import Roots, Target
 from scanengine.tensor._shared import on_host
 
 Environment = MutableMapping[Value, Array]
@@ -33,10 +33,15 @@ Environment = MutableMapping[Value, Array]
 class ReferenceBackend:
     name = "reference"
 
+    def optimise(self, roots: Roots, settings: Config) -> Roots:
+        return optimise(roots, REQUIRED, Target(None))
+
     def compile(self, computation: Computation, settings: Config) -> Interpreter:
         assert not computation.overwritten
-        with dumping(settings.dump_dir, "reference"):
-            roots = optimise(computation.roots, REQUIRED, Target(None))
+        roots = computation.roots
+        if not computation.is_optimised:
+            with dumping(settings.dump_dir, "reference"):
+                roots = self.optimise(roots, settings)
         return Interpreter(computation.inputs, roots, len(computation.outputs), profile=settings.profile)
 
     def resident(self, array: Any) -> Array:

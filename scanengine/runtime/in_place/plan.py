@@ -94,7 +94,7 @@ def _reads(roots: Sequence[Value]) -> Counter[Value]:
 
 
 def _with_choices(computation: Computation, choices: Sequence[Choice]) -> Computation:
-    inputs, token, old, _ = computation
+    inputs, token, old, *_ = computation
     written = {inputs[each.input]: old[each.output] for each in choices if each.needs_spare}
     chosen = {each.output for each in choices}
     outputs = (

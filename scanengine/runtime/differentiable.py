@@ -1,0 +1,219 @@
+"""A function whose gradient is asked for later, by another library's autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from scanengine._collector import without_full_collections
+from scanengine._dump import dumping
+from scanengine._locks import cached_property, new_lock
+from scanengine.autodiff.gradients import zero_derivative
+from scanengine.autodiff.reverse import active_values, pull_back
+from scanengine.graph.node import Value
+from scanengine.graph.rebuild import Rebuilder
+from scanengine.graph.sizes import Atom, dim
+from scanengine.graph.walk import block
+from scanengine.lowering.backend import Computation, Executable
+from scanengine.ops import exchange
+from scanengine.ops.leaves import new_input
+from scanengine.ops.movement import assume
+from scanengine.runtime.function import Function
+from scanengine.runtime.halves import Halves, cut, input_like, own_dims
+from scanengine.runtime.preflight import guarded
+from scanengine.runtime.variant import Variant
+from scanengine.runtime.written import Written
+from scanengine.shapecheck.faults import Code
+from scanengine.shapecheck.obligations import Checks
+from scanengine.shapecheck.phases import Phases
+from scanengine.tensor._patched import settled
+from scanengine.tensor._shared import Storage, array_of
+from scanengine.tensor._turns import in_turn
+
+Positions = tuple[int, ...]
+
+
+class Request(NamedTuple):
+    """Which gradient: that of the `seeded` results, by the `wanted` arguments."""
+
+    wanted: Positions
+    seeded: Positions
+
+
+class Tape(NamedTuple):
+    """What a forward pass has kept for one `request`."""
+
+    request: Request
+    passes: _Passes
+    dims: dict[Atom, int]
+    residuals: list[Any]
+
+
+class Differentiable:
+    """A pure function of arrays: the original's shared variables follow its arguments.
+
+    Their new values follow its results. Arrays stay on the device.
+    """
+
+    def __init__(self, original: Function) -> None:
+        self._original = original
+        written = original._written
+        self.function = _with_shared_as_arguments(original) if written.shared else original
+        self.results = written.outputs
+        self.has_updates = bool(written.updated)
+        self.updated = tuple(written.shared.index(x) for x in written.updated if x in written.shared)
+        """The positions, among the shared variables, of those that a call replaces."""
+        self._passes: dict[tuple[Variant, Request], _Passes | None] = {}
+        self._pullbacks: dict[Request, Differentiable] = {}
+        self._connections: dict[Request, Request] = {}
+        self._compiling = new_lock()
+
+    def shared_arrays(self) -> list[Any]:
+        storages = self._original._storages
+        arrays = map(settled, list(map(array_of, storages)))
+        return [s.move(x, self.function._backend.resident) for s, x in zip(storages, arrays, strict=True)]
+
+    def updating(self, call: Callable[[list[Any]], Sequence[Any]]) -> None:
+        """Take a turn at the shared variables: `call` gets their arrays, and returns the new ones."""
+
+        def work() -> None:
+            Storage.replace_all(self._original._updated, call(self.shared_arrays()))
+
+        in_turn(self._original._claim, work)
+
+    def forward(self, arrays: Sequence[Any], request: Request | None = None) -> tuple[list[Any], Tape | None]:
+        """The results, and a tape if there is a `request` that one can serve."""
+        function = self.function
+        if request is not None:
+            checked, (variant, dims) = function._checked(arrays, {})
+            if (passes := self._passes_for(variant, request)) and passes.serves(dims):
+                found = function._execute(passes.forward, checked, dims)
+                count = len(function._written.outputs)
+                return found[:count], Tape(request, passes, dims, found[count:])
+        return function(*arrays), None
+
+    def backward(
+        self, arrays: Sequence[Any], request: Request, cotangents: Sequence[Any], tape: Tape | None
+    ) -> list[Any]:
+        """The gradients. Without a tape for this very request, the forward pass runs again."""
+        if tape is None or tape.request != request:
+            _, tape = self.forward(arrays, request)
+        if tape is None:
+            return self.pullback(request).forward([*arrays, *cotangents])[0]
+        inputs = [*arrays, *cotangents, *tape.residuals]
+        more = {atom: inputs[at].shape[axis] for atom, at, axis in tape.passes.dims}
+        dims = tape.dims | more if more else tape.dims  # the executor knows the same dims by identity
+        return self.function._execute(tape.passes.backward, inputs, dims)
+
+    def pullback(self, request: Request) -> Differentiable:
+        """The gradients as a function of the arguments and the cotangents, for higher orders."""
+        if request not in self._pullbacks:
+            written = self.function._written
+            results = [written.outputs[at] for at in request.seeded]
+            cotangents = [new_input(y.dtype, tuple(dim(None).size for _ in y.shape)) for y in results]
+            gradients = _gradients(written, request, list(map(_conformed, cotangents, results)))
+            function = _like(self.function, [*written.arguments, *cotangents], gradients)
+            self._pullbacks[request] = Differentiable(function)
+        return self._pullbacks[request]
+
+    def connected(self, request: Request) -> Request:
+        """`request`, less the arguments and the results that no path of floats joins."""
+        if request not in self._connections:
+            written = self.function._written
+            results = [written.outputs[at] for at in request.seeded]
+            arguments = [written.arguments[at] for at in request.wanted]
+            active = active_values(block(results, None), results, arguments, ())
+            self._connections[request] = Request(
+                tuple(at for at, x in zip(request.wanted, arguments, strict=True) if x in active),
+                tuple(at for at, y in zip(request.seeded, results, strict=True) if y in active),
+            )
+        return self._connections[request]
+
+    def _passes_for(self, variant: Variant, request: Request) -> _Passes | None:
+        if (variant, request) not in self._passes:
+            with self._compiling, without_full_collections():
+                if (variant, request) not in self._passes:
+                    self._passes[variant, request] = _passes(self.function, variant, request)
+        return self._passes[variant, request]
+
+
+class _Passes:
+    """Both halves, each compiled when it is first needed."""
+
+    def __init__(self, function: Function, halves: Halves, phases: Phases) -> None:
+        self._backend, self._settings = function._backend, function._settings
+        self._halves, self._phases = halves, phases
+        self._has_own_checks = len(phases.on_shapes) > len(function._phases.on_shapes)
+        known = [atom for atom, _, _ in own_dims(function._written.arguments, ())]
+        self.dims = own_dims(halves.backward.inputs, known)
+        """The sizes of cotangents and residuals that the arguments' shapes do not give."""
+
+    def serves(self, dims: dict[Atom, int]) -> bool:
+        """Whether the shapes also fit the user's own gradient rules."""
+        return not (self._has_own_checks and self._phases.first_broken(dims))
+
+    @cached_property
+    def forward(self) -> Executable:
+        return self._compiled(self._halves.forward)
+
+    @cached_property
+    def backward(self) -> Executable:
+        return self._compiled(self._halves.backward)
+
+    def _compiled(self, half: Computation) -> Executable:
+        with without_full_collections():
+            return self._backend.compile(half, self._settings)
+
+
+def _passes(function: Function, variant: Variant, request: Request) -> _Passes | None:
+    """None where the backward pass has guards or sums over ranks, which only a whole function makes."""
+    written, settings = function._written, function._settings
+    if written.exchanges or settings.check_finite:
+        return None
+    results = [written.outputs[at] for at in request.seeded]
+    cotangents = tuple(map(input_like, results))
+    try:
+        gradients = _gradients(
+            written, request, [assume(g, y.shape) for g, y in zip(cotangents, results, strict=True)]
+        )
+    except ValueError:  # a refused gradient, which is an error only if it is asked for
+        return None
+    joint = Written((*written.arguments, *cotangents), (), (*written.outputs, *gradients), (), ())
+    phases, own = Phases(joint.roots, strict_dims=settings.strict_dims), function._phases
+    if {site.node for site in phases.on_floats + phases.on_integers} - {
+        site.node for site in own.on_floats + own.on_integers
+    }:
+        return None
+    whole = guarded(joint, own.on_floats, "runtime", variant.assumptions.atoms)
+    with dumping(settings.dump_dir, "joint"):
+        roots = function._backend.optimise(whole.roots, settings)
+    whole = whole._replace(token=whole.token and roots[0], outputs=roots[len(roots) - len(whole.outputs) :])
+    return _Passes(function, cut(whole, len(written.arguments), len(written.outputs)), phases)
+
+
+def _gradients(written: Written, request: Request, cotangents: Sequence[Value]) -> list[Value]:
+    seeds = [
+        (written.outputs[at], cotangent) for at, cotangent in zip(request.seeded, cotangents, strict=True)
+    ]
+    wanted = [written.arguments[at] for at in request.wanted]
+    return [found or zero_derivative(x) for x, found in zip(wanted, pull_back(seeds, wanted), strict=True)]
+
+
+def _conformed(cotangent: Value, result: Value) -> Value:
+    checks = Checks("a cotangent", cotangent, result)
+    checks.same_shape(cotangent.shape, result.shape, Code.SPECIFIED)
+    return checks.attach(assume(cotangent, result.shape))
+
+
+def _with_shared_as_arguments(function: Function) -> Function:
+    written = function._written
+    arguments = {x: input_like(x) for x in written.shared}
+    roots = Rebuilder(values=arguments).run((*written.outputs, *written.updates))
+    return _like(function, [*written.arguments, *arguments.values()], roots)
+
+
+def _like(function: Function, inputs: Sequence[Value], outputs: Sequence[Value]) -> Function:
+    """Another function, with the settings of `function`."""
+    in_order, exchanges = exchange.in_turn(outputs)
+    written = Written(tuple(inputs), (), tuple(in_order), (), (), exchanges)
+    return Function(written, list, function._settings, False, function.name)

@@ -1,0 +1,101 @@
+"""Cutting one optimised graph, of results and their gradients, into a forward and a backward program.
+
+The cut comes after the passes, so they choose what to keep and what to compute again exactly as they
+would for a single training step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scanengine.graph.node import Scalar, Value, scalars_in
+from scanengine.graph.origin import inherit
+from scanengine.graph.rebuild import Rebuilder
+from scanengine.graph.sizes import Atom, as_atom, dim
+from scanengine.graph.walk import ancestors, users_in
+from scanengine.lowering.backend import Computation
+from scanengine.ops.leaves import new_input
+from scanengine.ops.movement import assume
+from scanengine.ops.predicates import ALWAYS
+from scanengine.ops.regions import regions_of
+from scanengine.ops.scan import Scan
+from scanengine.ops.slices import Slice
+from scanengine.passes.time_batching import VIEWS
+
+
+class Halves(NamedTuple):
+    forward: Computation
+    """From the arguments, to the results and then the residuals."""
+    backward: Computation
+    """From the arguments, the cotangents and the residuals, to the gradients."""
+
+
+def input_like(value: Value) -> Value:
+    """An input for the array of `value`. A size that depends on computed values becomes a dim of its own."""
+    shape = tuple(dim(None).size if scalars_in([size]) else size for size in value.shape)
+    with inherit(value.node.origin):
+        return new_input(value.dtype, shape, value.name)
+
+
+def own_dims(inputs: Sequence[Value], known: Sequence[Atom]) -> list[tuple[Atom, int, int]]:
+    """The dims of `inputs` that are not `known`, each with an input and an axis that give it."""
+    return [
+        (atom, at, axis)
+        for at, x in enumerate(inputs)
+        for axis, size in enumerate(x.shape)
+        if (atom := as_atom(size)) and atom.leaves == (atom,) and atom not in known
+    ]
+
+
+def cut(whole: Computation, arguments: int, results: int) -> Halves:
+    """The inputs of `whole` after so many `arguments` are cotangents, and its later outputs gradients."""
+    forward = Computation(whole.inputs[:arguments], whole.token, whole.outputs[:results], is_optimised=True)
+    gradients = whole.outputs[results:]
+    residuals = _residuals(forward.roots, gradients)
+    rebuilder, inputs = Rebuilder(), {}
+    for old in sorted(residuals, key=lambda x: (x.ndim > 0, x.node.serial)):  # sizes before their arrays
+        new = inputs[old] = input_like(old)
+        if not (old.ndim or old.is_float) and (atom := as_atom(old.as_size())):
+            new.declare_range(*atom.bounds)
+        rebuilder.run(scalars_in(old.shape))
+        rebuilder.bind(old, assume(new, rebuilder.sizes(old.shape)))
+    return Halves(
+        forward._replace(outputs=(*forward.outputs, *inputs)),
+        Computation((*whole.inputs, *inputs.values()), None, rebuilder.run(gradients), is_optimised=True),
+    )
+
+
+def _residuals(forward: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:
+    """What `gradients` read of the forward pass, apart from what is free to make again."""
+    regions = regions_of(forward, None)
+    users = users_in(ancestors([*forward, *gradients]))
+
+    def is_kept(x: Value) -> bool:
+        if isinstance(x.op, Slice) and isinstance(x.inputs[0].op, Scan) and len(users[x.inputs[0]]) == 1:
+            # Checkpoints, of which the loop stores only the rows that are taken.
+            return is_kept(x.inputs[0]) and all(y.node in regions.order for y in scalars_in(x.node.sizes))
+        is_free = not x.inputs or isinstance(x.op, VIEWS) or _is_spelt_out(x)
+        # Work in a branch would leave it, if it were a result.
+        needed = regions[x.node].keeping(lambda branch: isinstance(branch.condition, Value))
+        return needed == ALWAYS and (isinstance(x.op, Scan) or not is_free)
+
+    kept: dict[Value, None] = {}
+    seen, pending = set(), list(gradients)
+    while pending:
+        if (x := pending.pop()) not in seen:
+            seen.add(x)
+            if is_kept(x):
+                kept[x] = None
+                pending += scalars_in(x.shape)
+            else:
+                pending += x.node.operands
+    return list(kept)
+
+
+def _is_spelt_out(x: Value) -> bool:
+    """Whether `x` is an integer that sizes know by its arithmetic."""
+    if x.ndim or x.is_float:
+        return False
+    atom = as_atom(x.as_size())
+    return not (isinstance(atom, Scalar) and atom.value is x)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 import os
 import signal
 
@@ -13,6 +14,7 @@ import scanengine.tensor as T
 from scanengine.passes import verify
 
 collect_ignore = ["scanengine/distributed/_mpi.py"]  # importing it needs mpi4py, and starts MPI
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["scanengine/torch/_*.py"]
 
 DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

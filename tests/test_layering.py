@@ -10,6 +10,7 @@ import pytest
 import scanengine
 import scanengine.nn
 import scanengine.tensor
+from scanengine import _frontend
 
 ROOT = Path(scanengine.__file__).parent
 LAYERS = [
@@ -30,6 +31,7 @@ LAYERS = [
     {"gpu"},
     {"runtime"},
     {"distributed"},
+    {"_frontend"},
     {"nn", "torch"},
     {"__init__"},
     {"_cli"},
@@ -124,13 +126,21 @@ def test_no_parts_form_a_circle():
     assert set(graph.static_order()) <= set(RANK)
 
 
-def test_nn_uses_only_the_public_interface():
+def private_names_used_by(user):
     def is_public(name):
         _, first, *rest = name.split(".")
         return first in scanengine.__all__ and not any(each.startswith("_") for each in rest)
 
-    used = {name for part, _, name in uses() if part == "nn" and part_of(name) != "nn"}
-    assert {name for name in used if not is_public(name)} == set()
+    return {name for part, _, name in uses() if part == user != part_of(name) and not is_public(name)}
+
+
+def test_nn_uses_only_the_public_interface():
+    assert private_names_used_by("nn") == set()
+
+
+@pytest.mark.parametrize("front_end", ["torch"])
+def test_a_front_end_uses_only_the_public_interface_and_the_module_for_front_ends(front_end):
+    assert private_names_used_by(front_end) <= {f"scanengine._frontend.{x}" for x in _frontend.__all__}
 
 
 @pytest.mark.parametrize("package", [scanengine, scanengine.tensor, scanengine.nn])

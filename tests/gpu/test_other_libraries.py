@@ -8,7 +8,7 @@ import pytest
 import scanengine as se
 from scanengine.gpu.driver import count_devices
 from scanengine.torch import wrap
-from tests.test_torch import elman, elman_in_pytorch, leaves
+from tests.pytorch.test_wrap import elman, elman_in_pytorch, leaves
 
 pytestmark = pytest.mark.cuda
 

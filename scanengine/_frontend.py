@@ -1,0 +1,103 @@
+"""All that a front end may use beyond the public interface. The layering test holds them to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from scanengine._collector import without_full_collections
+from scanengine.gpu.streams import LEGACY_BY_NAME, on_stream
+from scanengine.graph.dtypes import DTYPES
+from scanengine.graph.node import Scope
+from scanengine.graph.origin import Call, Frame, Origin, current_origin, inherit
+from scanengine.ops.custom import CustomDerivative, placeholders
+from scanengine.ops.elementwise import cast
+from scanengine.ops.movement import assume
+from scanengine.runtime.differentiable import Differentiable, Request, Tape
+from scanengine.runtime.function import Function
+from scanengine.runtime.jit import Jitted
+from scanengine.runtime.jit_arguments import imported
+from scanengine.runtime.result_shapes import result_shapes
+from scanengine.runtime.static import static_key
+from scanengine.sampling.bits import WORD
+from scanengine.sampling.stream import RandomStream
+from scanengine.shapecheck.errors import ShapeIndexError
+from scanengine.shapecheck.faults import Code
+from scanengine.shapecheck.notes import file_and_line
+from scanengine.shapecheck.render import Mark, Report, render
+from scanengine.shapecheck.source import Expression
+from scanengine.tensor import TensorVariable
+from scanengine.tensor import _nests as nests
+
+__all__ = [
+    "DTYPES",
+    "LEGACY_BY_NAME",
+    "Call",
+    "Code",
+    "Differentiable",
+    "Frame",
+    "Function",
+    "GradientRule",
+    "Jitted",
+    "Origin",
+    "Request",
+    "ShapeIndexError",
+    "Tape",
+    "current_origin",
+    "file_and_line",
+    "imported",
+    "inherit",
+    "nests",
+    "on_stream",
+    "report",
+    "result_shapes",
+    "seeded_stream",
+    "static_key",
+    "trace_of",
+    "without_full_collections",
+]
+
+
+def trace_of(jitted: Jitted, examples: Sequence[Any]) -> tuple[Function, nests.Structure | None]:
+    """The function that `jitted` would call on arguments like `examples`, and the nest of its results."""
+    found = jitted._find(tuple(examples), {})
+    assert found is not None
+    return found[0].function, found[0].of_results
+
+
+def seeded_stream(seed: TensorVariable) -> RandomStream:
+    """A stream whose draws are a pure function of `seed`, an integer scalar."""
+    stream = RandomStream(0)
+    stream._counter = TensorVariable(cast(seed._value, WORD))  # type: ignore[assignment]
+    return stream
+
+
+class GradientRule:
+    """A custom derivative for `values`, written out in terms of `results` and `cotangents`."""
+
+    def __init__(self, values: Sequence[TensorVariable]) -> None:
+        self._values, scope = [x._value for x in values], Scope()
+        self._parameters = placeholders(scope, self._values), placeholders(scope, self._values)
+        self.results, self.cotangents = (list(map(TensorVariable, each)) for each in self._parameters)
+
+    def attach(
+        self, arguments: Sequence[TensorVariable], gradients: Sequence[TensorVariable]
+    ) -> list[TensorVariable]:
+        """The values, through which each argument gets its gradient. That must have the argument's type."""
+        rule = tuple(assume(g._value, x._value.shape) for x, g in zip(arguments, gradients, strict=True))
+        op = CustomDerivative(*self._parameters, rule, has_tangent=False)
+        return list(map(TensorVariable, op.attach(self._values, [x._value for x in arguments]).outputs))
+
+
+def report(
+    headline: str, origin: Origin, where: Sequence[str] = (), notes: Sequence[str] = (), advice: str = ""
+) -> str:
+    """A message in the manner of the shape checker's, which quotes the user's line."""
+    expression = Expression(origin)
+    place = ", ".join([file_and_line(origin), *where])
+    marks = [Mark(span) for span in [expression.whole] if span]
+    return render(
+        Report(
+            headline, place, expression.lines, expression.frame.line, marks, notes, [advice] * bool(advice)
+        )
+    )

@@ -1,0 +1,215 @@
+"""The Python objects that a call can reach from its arguments and modules, and the tensors among them."""
+
+from __future__ import annotations
+
+import argparse
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import scanengine as se
+from scanengine._frontend import static_key
+
+_PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range])
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_DEEPEST_OBJECT = 2
+"""Below a module, plain objects are followed this far: to a configuration, but not all through a trainer."""
+
+Path = tuple[Any, ...]
+"""Empty at the roots, and otherwise the parent's path, a key, and whether the key is an attribute."""
+Entries = dict[Any, Any]
+
+
+class Container(NamedTuple):
+    """A list, a deque, a dict or an object's attributes."""
+
+    items: Any
+    path: Path
+    holds_attributes: bool
+    is_in_module: bool
+
+
+class _Identity:
+    __slots__ = ("_object",)
+
+    def __init__(self, kept_alive: object) -> None:
+        self._object = kept_alive
+
+    def __hash__(self) -> int:
+        return id(self._object)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._object is other._object
+
+
+class Heap:
+    """Equal structures list their tensors, objects and containers in corresponding order."""
+
+    def __init__(self, roots: Any) -> None:
+        self.structure: list[Hashable] = []
+        """All but the tensors' types."""
+        self.plain: list[tuple[Path, Hashable]] = []
+        """The leaves that are not tensors."""
+        self.tensors: list[Tensor] = []
+        self.paths: list[Path] = []
+        """Of the tensors."""
+        self.objects: list[Any] = []
+        """All that has an identity: tensors, containers and their owners."""
+        self.containers: list[Container] = []
+        self.modules: list[torch.nn.Module] = []
+        self.generators: list[Any] = []
+        self.positions: dict[int, int] = {}
+        """In `objects`, by id."""
+        self._visit(roots, (), 0, False)
+
+    def signature(self) -> Hashable:
+        kinds = (
+            (x.shape, x.layout is torch.strided and x.stride(), x.dtype, x.device, x.requires_grad, type(x))
+            for x in self.tensors
+        )
+        return *self.structure, *kinds
+
+    def _visit(self, x: Any, path: Path, depth: int, is_in_module: bool) -> None:
+        kind: Any = type(x)
+        if kind in _PLAIN:
+            self._leaf(path, (kind, x))
+        elif (position := self.positions.get(id(x))) is not None:
+            self.structure.append(position)
+        elif isinstance(x, Tensor):
+            self._enter(x, Tensor)
+            self.tensors.append(x)
+            self.paths.append(path)
+        elif isinstance(x, tuple):
+            self.structure.append((kind, len(x)))
+            for at, item in enumerate(x):
+                self._visit(item, (path, at, False), depth, is_in_module)
+        elif isinstance(x, torch.nn.Module):
+            self.modules.append(x)
+            self._open(x, Container(vars(x), path, True, True), 0, _MODULE_INTERNALS)
+        elif isinstance(x, dict | list | deque):
+            self._open(x, Container(x, path, False, is_in_module), depth)
+        elif depth < _DEEPEST_OBJECT and is_record(x):
+            self._open(x, Container(vars(x), path, True, is_in_module), depth + is_in_module)
+        else:
+            self.generators += [x] * isinstance(x, _GENERATORS)
+            self._leaf(path, _key_of(x))
+
+    def _leaf(self, path: Path, key: Hashable) -> None:
+        self.structure.append(key)
+        self.plain.append((path, key))
+
+    def _enter(self, x: Any, key: Hashable) -> None:
+        self.positions[id(x)] = len(self.objects)
+        self.objects.append(x)
+        self.structure.append(key)
+
+    def _open(
+        self, owner: Any, container: Container, depth: int, skipped: frozenset[str] = frozenset()
+    ) -> None:
+        items, path, holds_attributes, is_in_module = container
+        keys = [key for key in items if key not in skipped] if isinstance(items, dict) else range(len(items))
+        self._enter(owner, (owner.__class__, tuple(keys)))
+        self.containers.append(container)
+        for key in keys:
+            self._visit(items[key], (path, key, holds_attributes), depth, is_in_module)
+
+    @contextmanager
+    def holding(self, tensors: Sequence[Any]) -> Iterator[list[Entries]]:
+        """Put `tensors` in place of its own, and give each container's entries. Then undo every change."""
+        new = dict(zip(map(id, self.tensors), tensors, strict=True))
+        originals = [entries_of(container.items) for container in self.containers]
+        swapped = [{key: _mapped(x, new.get) for key, x in entries.items()} for entries in originals]
+        try:
+            for container, entries in zip(self.containers, swapped, strict=True):
+                assign(container.items, entries)
+            yield swapped
+        finally:
+            for container, entries in zip(self.containers, originals, strict=True):
+                assign(container.items, entries)
+
+
+def is_record(x: Any) -> bool:
+    """Whether `x` is data with attributes, as a configuration, a cache or a distribution is."""
+    if isinstance(x, types.SimpleNamespace | argparse.Namespace | torch.distributions.Distribution):
+        return True
+    package = type(x).__module__.partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or package in ("torch", "numpy", "scanengine")
+    return not is_foreign and hasattr(x, "__dict__") and not isinstance(x, type | se.Watched)
+
+
+def _key_of(x: Any) -> Hashable:
+    if isinstance(x, np.ndarray):
+        return x.dtype, x.shape, x.tobytes()
+    if isinstance(x, float | complex | np.generic):
+        return static_key(x)
+    if isinstance(x, set | frozenset):
+        return frozenset(x)
+    if isinstance(x, slice):
+        return slice, *map(_key_of, (x.start, x.stop, x.step))
+    if isinstance(x, types.MethodType):
+        return x.__func__, _Identity(x.__self__)
+    if isinstance(x, types.FunctionType):  # a lambda is a new object each time that it is written
+        return _Identity(x.__code__), *map(_Identity, closed_over(x))
+    return x if type(x) in _PLAIN else _Identity(x)
+
+
+def closed_over(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not bound yet
+            yield cell.cell_contents
+    yield from function.__defaults__ or ()
+
+
+def _mapped(x: Any, replacement: Callable[[int, Any], Any]) -> Any:
+    if not isinstance(x, tuple):
+        return replacement(id(x), x)
+    items = [_mapped(item, replacement) for item in x]
+    return x if all(a is b for a, b in zip(items, x, strict=True)) else tuple_like(type(x), items)
+
+
+def tuple_like(kind: type, items: Sequence[Any]) -> Any:
+    return getattr(kind, "_make", kind)(items)
+
+
+def entries_of(items: Any) -> Entries:
+    return dict(items.items()) if isinstance(items, dict) else dict(enumerate(items))
+
+
+def are_same(a: Entries, b: Entries) -> bool:
+    return list(a) == list(b) and all(x is y for x, y in zip(a.values(), b.values(), strict=True))
+
+
+def assign(items: Any, entries: Entries) -> None:
+    if are_same(entries_of(items), entries):
+        return
+    if list(entries_of(items)) == list(entries):
+        for key, x in entries.items():
+            items[key] = x
+    else:
+        items.clear()
+        items.update(entries) if isinstance(items, dict) else items.extend(entries.values())
+
+
+def steps_of(path: Path) -> tuple[tuple[Any, bool], ...]:
+    """The keys from the roots down. A module's parameters, buffers and children count as its attributes."""
+    steps: list[tuple[Any, bool]] = []
+    while path:
+        path, key, is_attribute = path
+        if is_attribute and key in ("_parameters", "_buffers", "_modules") and steps:
+            steps[-1] = steps[-1][0], True
+        else:
+            steps.append((key, is_attribute))
+    return tuple(reversed(steps))
+
+
+def spelt(root: str, steps: Sequence[tuple[Any, bool]]) -> str:
+    return root + "".join(f".{key}" if is_attribute else f"[{key!r}]" for key, is_attribute in steps)

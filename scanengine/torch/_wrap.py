@@ -1,0 +1,210 @@
+"""`wrap`: a function written in the engine's operations, as one of tensors.
+
+PyTorch's compiler traces the call. So the call itself is plain code over tensors, and all that it needs of
+the engine comes from functions whose results that compiler takes as constants.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import scanengine as se
+import scanengine.tensor as T
+from scanengine._frontend import Function, Jitted, nests, static_key, trace_of
+from scanengine.torch._heap import Heap, spelt, steps_of
+from scanengine.torch._operators import run
+from scanengine.torch._program import Program
+from scanengine.torch._tensors import ENGINE_DTYPES, as_tensor, engine_device
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_HALVES = (torch.float16, torch.bfloat16)
+_MAX_PROGRAMS = 16
+"""As many as `jit` keeps traces for the states of its modules."""
+_Constant = TypeVar("_Constant", bound=Callable[..., Any])
+Steps = Sequence[tuple[Any, bool]]
+
+
+def _constant(fn: _Constant) -> _Constant:
+    """``torch.compiler.assume_constant_result``, without the seconds that importing the compiler takes."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+class _Call(NamedTuple):
+    """The arguments of a call, all but its arrays."""
+
+    structure: nests.Structure
+    fixed: dict[str, Any]
+    owners: Heap
+    """The arguments that hold tensors in their attributes."""
+
+
+_tracing: ContextVar[_Call] = ContextVar("wrap")
+
+
+class _Wrapper:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn, self.signature = fn, inspect.signature(fn)
+        self._traces: dict[Hashable, tuple[Jitted, list[Any], dict[Function, Program]]] = {}
+        self.nests = SimpleNamespace()
+        """Of each program's results, by its name. PyTorch's compiler can guard no class in a constant."""
+
+    def program(self, call: _Call, kinds: Sequence[Any], devices: Sequence[Any]) -> Program:
+        fixed = ((name, static_key(x, name)) for name, x in call.fixed.items())
+        device = engine_device(devices)
+        key = (device, call.structure, *kinds, *fixed, *call.owners.structure)
+        if key not in self._traces:
+            examples = list(map(_example, kinds, _names_of(call)))
+            self._traces[key] = se.jit(self._traced, device=device), examples, {}
+        jitted, examples, programs = self._traces[key]
+        token = _tracing.set(call)
+        try:
+            function, of_results = trace_of(jitted, examples)
+        finally:
+            _tracing.reset(token)
+        if function not in programs:
+            for oldest in list(programs)[: 1 - _MAX_PROGRAMS]:
+                delattr(self.nests, programs.pop(oldest).name)
+            programs[function] = Program(function, device, is_dense=True)
+            setattr(self.nests, programs[function].name, of_results)
+        return programs[function]
+
+    def _traced(self, *leaves: T.TensorVariable) -> Any:
+        call = _tracing.get()
+        for leaf, name in zip(leaves, _names_of(call), strict=True):
+            leaf.name = name
+        count = len(leaves) - len(call.owners.tensors)
+        with call.owners.holding(leaves[count:]):
+            given = nests.unflatten(call.structure, leaves[:count]) | call.fixed | call.owners.objects[0]
+            bound = inspect.BoundArguments(self.signature, given)
+            results, structure = nests.flatten(self.fn(*bound.args, **bound.kwargs))
+        return nests.unflatten(structure, map(T.as_tensor, results))
+
+
+def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any]:
+    wrapper = _Wrapper(fn)
+    signature = wrapper.signature
+    if unknown := static.difference(signature.parameters):
+        raise ValueError(f"static names {min(unknown)!r}, but the function takes {signature}")
+
+    @_constant
+    def paths_in(names: tuple[str, ...], *owners: Any) -> tuple[tuple[Steps, ...], tuple[Steps, ...]]:
+        heap = Heap(dict(zip(names, owners, strict=True)))
+        numbers = (steps_of(path) for path, _ in heap.plain)
+        found = [steps for steps in numbers if type(_follow(heap.objects[0], steps)) in (*_NUMBERS, str)]
+        return tuple(map(steps_of, heap.paths)), tuple(found)
+
+    @_constant
+    def compiled(about: tuple[Any, ...], *others: Any) -> tuple[str, bool]:
+        structure, kinds, devices, names, count, _ = about
+        given = list(zip(names, others, strict=True))
+        call = _Call(structure, dict(given[:count]), Heap(dict(given[count:])))
+        program = wrapper.program(call, kinds, devices)
+        return program.name, program.engine.has_updates
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        fixed = {name: _settled(x) for name, x in given.items() if name in static}
+        owners = {name: x for name, x in given.items() if name not in static and _is_owner(name, x)}
+        arrays = {name: x for name, x in given.items() if name not in fixed and name not in owners}
+        leaves, structure = nests.flatten(arrays)
+        settings: list[Any] = []
+        if owners and torch.compiler.is_compiling():
+            # What is read here is guarded, so a change of `training` compiles again.
+            of_tensors, of_settings = paths_in(tuple(owners), *owners.values())
+            leaves += [_follow(owners, steps) for steps in of_tensors]
+            settings = [_settled(_follow(owners, steps)) for steps in of_settings]
+        elif owners:
+            leaves += Heap(owners).tensors
+        devices = tuple([x.device for x in leaves if isinstance(x, Tensor)])
+        leaves = _widened([_from_numpy(x) for x in leaves], devices)
+        kinds: tuple[Any, ...] = tuple(
+            [(x.dtype, x.ndim) if isinstance(x, Tensor) else _kind_of(x) for x in leaves]
+        )
+        about = structure, kinds, devices, (*fixed, *owners), len(fixed), tuple(settings)
+        name, draws = compiled(about, *fixed.values(), *owners.values())
+        tensors = [
+            x if isinstance(x, Tensor) else torch.tensor(x, dtype=_NUMBERS[kind], device="cpu")
+            for x, kind in zip(leaves, kinds, strict=True)
+        ]
+        return nests.unflatten(getattr(wrapper.nests, name), run(name, tensors, draws=draws))
+
+    return call
+
+
+def _is_owner(name: str, x: Any) -> bool:
+    return isinstance(x, torch.nn.Module | se.Watched) or (
+        name in ("self", "cls") and not isinstance(x, Tensor)
+    )
+
+
+def _follow(x: Any, steps: Steps) -> Any:
+    for key, is_attribute in steps:
+        x = getattr(x, key) if is_attribute else x[key]
+    return x
+
+
+def _settled(x: Any) -> Any:
+    """PyTorch's compiler makes a symbol of a number that changes. This has it compile again instead."""
+    if torch.compiler.is_compiling() and type(x) in (int, float):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(x)
+    return x
+
+
+def _from_numpy(x: Any) -> Any:
+    if isinstance(x, Tensor) or type(x) in _NUMBERS or not hasattr(x, "__array__"):
+        return x
+    return (
+        torch.as_tensor(x)
+        if torch.compiler.is_compiling()
+        else as_tensor(np.require(x, None, ["C", "W", "E"]))
+    )
+
+
+def _widened(leaves: list[Any], devices: Sequence[Any]) -> list[Any]:
+    """Under autocast a layer's half-precision result meets float32 weights, and joins them."""
+    dtypes = {x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point()}
+    if len(dtypes) < 2 or not torch.is_autocast_enabled("cuda" if "cuda" in str(devices[:1]) else "cpu"):
+        return leaves
+    return [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in leaves]
+
+
+def _kind_of(leaf: Any) -> Any:
+    """The type of a number. Anything else is described, for an error."""
+    for kind in _NUMBERS:
+        if isinstance(leaf, kind):
+            return kind
+    return repr(leaf)
+
+
+def _example(kind: Any, name: str) -> Any:
+    if isinstance(kind, str):
+        raise TypeError(
+            f"argument `{name}` is {kind}, which is neither a tensor nor a number; "
+            "to keep it a Python value, name it in wrap's `static`"
+        )
+    if isinstance(kind, type):
+        return kind()
+    dtype, ndim = kind
+    if dtype not in ENGINE_DTYPES:
+        raise TypeError(f"argument `{name}` is a tensor of {dtype}, which scanengine does not have")
+    return np.empty((0,) * ndim, ENGINE_DTYPES[dtype])
+
+
+def _names_of(call: _Call) -> list[str]:
+    pairs = zip(call.structure.keys, call.structure.children, strict=True)
+    held = map(steps_of, call.owners.paths)
+    return [
+        *(path for name, structure in pairs for path in nests.paths(structure, name)),
+        *(spelt(name, steps) for (name, _), *steps in held),
+    ]

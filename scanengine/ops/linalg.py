@@ -206,22 +206,22 @@ def diagonal(x: Value) -> Value:
 
 
 def identity_like(a: Value) -> Value:
-    return broadcast(cast(_compare_places("equal", a), a.dtype), a.shape)
+    return broadcast(cast(compare_places("equal", a), a.dtype), a.shape)
 
 
-def _compare_places(comparison: str, a: Value) -> Value:
+def compare_places(comparison: str, a: Value) -> Value:
     """The number of each element's row, compared with that of its column."""
     rows = row_numbers(a.shape[-1])
     return elementwise(comparison, rows, swap_last(rows))
 
 
 def _lower(a: Value) -> Value:
-    return where(_compare_places("less", a), 0, a)
+    return where(compare_places("less", a), 0, a)
 
 
 def _lower_half(a: Value) -> Value:
     """The lower triangle, with its diagonal halved."""
-    return where(_compare_places("equal", a), elementwise("multiply", a, 0.5), _lower(a))
+    return where(compare_places("equal", a), elementwise("multiply", a, 0.5), _lower(a))
 
 
 def _residual(da: Value | None, db: Value | None, x: Value, transposed: bool) -> Value:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from scanengine.graph.node import Node, Value
-from scanengine.graph.walk import ancestors
+from scanengine.graph.node import Node, Op, Value
 from scanengine.ops.elementwise import Elementwise, in_float64
 from scanengine.ops.scalar_functions import FUNCTIONS
 from scanengine.ops.terms import Term
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import Roots, Target, rewrite_ops
 
 
 def expand_formulas(roots: Roots, target: Target) -> Roots:
     def expand(node: Node) -> Value | None:
-        formula = _formula_of(node)
+        formula = _formula_of(node.op)
         return formula and in_float64(formula, node.inputs, node.outputs[0].dtype)
 
-    return rewrite(roots, expand) if any(map(_formula_of, ancestors(roots, bodies=True))) else roots
+    return rewrite_ops(roots, lambda op: _formula_of(op) is not None, expand)
 
 
-def _formula_of(node: Node) -> Callable[..., Term] | None:
-    return FUNCTIONS[node.op.function].formula if isinstance(node.op, Elementwise) else None
+def _formula_of(op: Op) -> Callable[..., Term] | None:
+    return FUNCTIONS[op.function].formula if isinstance(op, Elementwise) else None

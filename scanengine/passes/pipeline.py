@@ -21,6 +21,7 @@ from scanengine.passes.ranges import compute_ranges
 from scanengine.passes.rematerialise import rematerialise
 from scanengine.passes.rewrite import RewriteError, Roots, Target
 from scanengine.passes.simplify import simplify
+from scanengine.passes.sorting import expand_sorts
 from scanengine.passes.sums import sum_after_loops
 from scanengine.passes.totals import widen_scatters, widen_totals
 from scanengine.passes.unstack import unstack
@@ -43,7 +44,14 @@ REQUIRED: Sequence[Pass] = (
 """What the interface promises of memory and accuracy. Every device runs these, the reference too."""
 
 
-_PLAIN: Sequence[Pass] = (*REQUIRED, compute_ranges, expand_linalg, expand_products, expand_formulas)
+_PLAIN: Sequence[Pass] = (
+    *REQUIRED,
+    compute_ranges,
+    expand_linalg,
+    expand_products,
+    expand_sorts,
+    expand_formulas,
+)
 
 PIPELINES: dict[str, Sequence[Pass]] = {
     "None": _PLAIN,
@@ -72,6 +80,7 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         expand_products,
         unstack,
         pad_by_concatenation,
+        expand_sorts,
         expand_formulas,
         simplify,
         simplify_loops,

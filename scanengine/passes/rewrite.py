@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from scanengine.graph.node import Node, Value
+from scanengine.graph.node import Node, Op, Value
 from scanengine.graph.rebuild import Rebuilder, Rule
+from scanengine.graph.walk import ancestors
 from scanengine.ops.movement import assume
 from scanengine.ops.scan import Scan
 
@@ -53,6 +54,13 @@ def _keeping_shapes(rule: Rule) -> Rule:
 
 def rewrite(roots: Iterable[Value], rule: Rule) -> Roots:
     return Rewriter(rule).run(roots)
+
+
+def rewrite_ops(roots: Roots, matches: Callable[[Op], bool], rule: Rule) -> Roots:
+    """Apply `rule` to the nodes whose op `matches`. Looking for one costs far less than a rewrite."""
+    if not any(matches(node.op) for node in ancestors(roots, bodies=True)):
+        return roots
+    return rewrite(roots, lambda node: rule(node) if matches(node.op) else None)
 
 
 def rewrite_loops(roots: Iterable[Value], rule: Callable[[Scan], Sequence[Value] | None]) -> Roots:

@@ -19,6 +19,7 @@ from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
+from scanengine.ops.order import OfLines, SearchSorted, TopK
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import COMBINERS, CumSum, Reduce
 from scanengine.ops.scalar_functions import FUNCTIONS
@@ -196,6 +197,15 @@ def _reduction(node: Node) -> Problems:
     yield from _computable(node.inputs[0])
 
 
+def _of_lines(node: Node) -> Problems:
+    yield from _counts(node, 1 + isinstance(node.op, SearchSorted), isinstance(node.op, TopK))
+    first = node.inputs[0]
+    for x in node.inputs:
+        yield from _axes([x.ndim - 1], x)
+        yield from same_type("an operand", x.type, TensorType(first.dtype, (*first.shape[:-1], x.shape[-1])))
+    yield from _computable(first)
+
+
 def _all_sum(node: Node) -> Problems:
     if node.inputs[0].ndim != 1 or not node.inputs[0].is_float:
         yield f"{node.inputs[0]!r} is no vector of floats"
@@ -262,6 +272,7 @@ _RULES: dict[type[Op], Callable[[Node], Problems]] = {
     Lanes: _leaf,
     Undefined: _leaf,
     MatMul: _matmul,
+    OfLines: _of_lines,
     Parameter: _leaf,
     Reduce: _reduction,
     Reshape: _reshape,

@@ -39,6 +39,7 @@ class Code(Enum):
     DRAW = "S021"  # none
     MEMBERS = "S022"  # the two lengths
     MAX_STEPS = "S023"  # max_steps
+    TOO_FEW = "S024"  # the elements asked for, the elements that there are
     NOT_FINITE = "F001"  # 1 for an infinity, 2 for a NaN
 
 

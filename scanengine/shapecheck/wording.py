@@ -68,7 +68,7 @@ def headline(case: Case) -> str:
             return f"{operation} differs in shape between members: axis {axis} of {shape} began as {first}"
         case Code.OUTPUT_VARIES, [shape], [_, first]:
             return f"{operation} of the step changes shape: axis {axis} of {shape} began as {first}"
-        case Code.FIT, [target, given], _ if operation.endswith("_subtensor"):
+        case Code.FIT, [target, given], _ if operation.endswith(("_subtensor", ".set", ".add")):
             return f"{operation} cannot broadcast {given} into a part of shape {target}"
         case Code.FIT, _, [size, wanted]:
             return f"{operation} cannot stretch an axis of {size} to {wanted}" + f": {every}" * bool(shapes)
@@ -90,6 +90,8 @@ def headline(case: Case) -> str:
             return f"mapped axes of unequal length in {operation}: {first} members and {second}"
         case Code.MAX_STEPS, _, [limit]:
             return f"{operation} has run its max_steps of {limit}, and its condition still holds"
+        case Code.TOO_FEW, [shape], [wanted, _]:
+            return f"{operation} cannot take {wanted} of the elements along axis {axis} of {shape}"
         case Code.NOT_FINITE, [shape], [level]:
             return _not_finite(case, "an infinity" if level == "1" else "a NaN", shape)
     against = f": {numbers[0]} against {numbers[1]}" if len(numbers) == 2 else ""

@@ -1,11 +1,13 @@
 """Symbolic arrays, with NumPy's names, dtypes and broadcasting."""
 
 import typing as _typing
+from math import inf, nan, pi
 
 from scanengine.tensor import _hints, linalg
 from scanengine.tensor._activations import gelu, log_sigmoid, one_hot, rsqrt, silu
-from scanengine.tensor._convert import as_tensor, asarray, constant
-from scanengine.tensor._creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
+from scanengine.tensor._convert import array, as_tensor, asarray, constant
+from scanengine.tensor._creation import arange, full, full_like, linspace, ones, ones_like, zeros, zeros_like
+from scanengine.tensor._cumulative import cummax, cumprod, cumsum, logcumsumexp
 from scanengine.tensor._einsum import einsum
 from scanengine.tensor._elementwise import (
     absolute,
@@ -83,7 +85,9 @@ from scanengine.tensor._elementwise import (
 from scanengine.tensor._extending import pad, repeat, roll, tile
 from scanengine.tensor._indexing import inc_subtensor, set_subtensor
 from scanengine.tensor._inputs import matrix, scalar, tensor, tensor3, tensor4, tensor5, vector
-from scanengine.tensor._matrices import diag, diagonal, eye, trace, tril, triu
+from scanengine.tensor._matrices import diag, diagonal, eye, kron, trace, tril, triu
+from scanengine.tensor._missing import isclose, nan_to_num, nanmean, nansum
+from scanengine.tensor._order import argsort, interp, searchsorted, sort, top_k
 from scanengine.tensor._parts import diff, specify_indices, split, take, take_along_axis
 from scanengine.tensor._products import dot, matmul, outer, tensordot
 from scanengine.tensor._reductions import (
@@ -91,7 +95,6 @@ from scanengine.tensor._reductions import (
     any,
     argmax,
     argmin,
-    cumsum,
     log_softmax,
     logsumexp,
     max,
@@ -109,6 +112,7 @@ from scanengine.tensor._shapes import (
     expand_dims,
     flatten,
     flip,
+    hstack,
     moveaxis,
     ravel,
     reshape,
@@ -118,6 +122,7 @@ from scanengine.tensor._shapes import (
     stack,
     swapaxes,
     transpose,
+    vstack,
 )
 from scanengine.tensor._special import (
     betaln,
@@ -189,6 +194,8 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
+    "array",
     "as_tensor",
     "as_tensor_variable",
     "asarray",
@@ -205,6 +212,8 @@ __all__ = [
     "constant",
     "cos",
     "cosh",
+    "cummax",
+    "cumprod",
     "cumsum",
     "diag",
     "diagonal",
@@ -244,22 +253,28 @@ __all__ = [
     "greater",
     "greater_equal",
     "gt",
+    "hstack",
     "hypot",
     "imatrix",
     "inc_subtensor",
+    "inf",
+    "interp",
     "invert",
     "iscalar",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
     "itensor3",
     "ivector",
+    "kron",
     "le",
     "left_shift",
     "less",
     "less_equal",
     "lgamma",
     "linalg",
+    "linspace",
     "lmatrix",
     "log",
     "log1mexp",
@@ -270,6 +285,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logaddexp",
+    "logcumsumexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -290,6 +306,10 @@ __all__ = [
     "mod",
     "moveaxis",
     "multiply",
+    "nan",
+    "nan_to_num",
+    "nanmean",
+    "nansum",
     "ndtr",
     "negative",
     "neq",
@@ -299,6 +319,7 @@ __all__ = [
     "ones_like",
     "outer",
     "pad",
+    "pi",
     "polygamma",
     "positive",
     "pow",
@@ -316,6 +337,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scalar",
+    "searchsorted",
     "set_subtensor",
     "shape",
     "shape_padleft",
@@ -327,6 +349,7 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "sort",
     "specify_indices",
     "specify_shape",
     "split",
@@ -350,6 +373,7 @@ __all__ = [
     "tensor5",
     "tensordot",
     "tile",
+    "top_k",
     "trace",
     "transpose",
     "tril",
@@ -358,6 +382,7 @@ __all__ = [
     "trunc",
     "var",
     "vector",
+    "vstack",
     "where",
     "xlog1py",
     "xlogy",

@@ -140,6 +140,11 @@ def asarray(x: TensorLike, dtype: Any = None) -> TensorVariable:
     return as_tensor(x, dtype=dtype)
 
 
+def array(x: TensorLike, dtype: Any = None) -> TensorVariable:
+    """`asarray`. A variable never changes, so it needs no copy."""
+    return as_tensor(x, dtype=dtype)
+
+
 def operand(x: TensorLike) -> TensorVariable:
     """`x` as the operand of arithmetic, where a list of floats is float64, as it is to NumPy."""
     if type(x) in (bool, int, float):

@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.dtypes import INDEX
+from scanengine.graph.dtypes import FLOAT64, FLOATS, INDEX
 from scanengine.graph.sizes import Size
 from scanengine.ops import leaves
 from scanengine.ops.annotations import unannotated
 from scanengine.ops.elementwise import add, cast, multiply
-from scanengine.ops.movement import uniform_value
+from scanengine.ops.movement import move_axes, reshape, uniform_value
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor import _elementwise
@@ -22,7 +22,9 @@ from scanengine.tensor._convert import (
     converted,
     filler,
     finish,
+    operand,
     stored,
+    to_axis,
     to_dtype,
     to_shape,
     to_size,
@@ -127,3 +129,32 @@ def arange(
         checks.mention(converted(bounds[0], to_dtype(dtype)))  # NumPy lets only later elements wrap round
     numbers = finish(checks, cast(result, default if dtype is None else to_dtype(dtype)))
     return numbers if any(x._value.is_float and not x._weak for x in bounds) else defaulted(numbers, dtype)
+
+
+@hints_keywords
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    num: Any = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    axis: int = 0,
+) -> TensorVariable:
+    """`num` evenly spaced numbers: in the dtype of ends that are typed floats, and otherwise ``floatX``.
+
+    >>> T.linspace(0, 1, 5).eval().tolist()
+    [0.0, 0.25, 0.5, 0.75, 1.0]
+    """
+    ends = [operand(start), operand(stop)]
+    checks = Checks("linspace", *(x._value for x in ends))
+    [count] = to_shape(checks, [num])
+    first, last = (TensorVariable(x) for x in checks.broadcast([converted(x, FLOAT64) for x in ends]))
+    positions = TensorVariable(reshape(leaves.iota(count), (count, *[1] * first.ndim)))
+    gaps = TensorVariable(leaves.from_size(algebra.maximum(count - bool(endpoint), 1)))
+    numbers = _elementwise.where(positions == gaps, last, positions * ((last - first) / gaps) + first)
+    typed = [x for x in ends if x._value.is_float and not x._weak]
+    result = common_dtype(typed) if typed and dtype is None else to_dtype(dtype)
+    spaced = cast((numbers if result in FLOATS else _elementwise.floor(numbers))._value, result)
+    moved = finish(checks, move_axes(spaced, [0], to_axis(checks, axis, spaced.ndim)))
+    return moved if typed else defaulted(moved, dtype)

@@ -126,7 +126,7 @@ sigmoid: Unary = _like_ufunc(np.exp, "sigmoid")
 softplus: Unary = _like_ufunc(np.exp, "softplus")
 
 
-def _compared_as(a: TensorVariable, b: TensorVariable) -> DType:
+def compared_as(a: TensorVariable, b: TensorVariable) -> DType:
     """A dtype in which `a` and `b` compare exactly, unless one is uint64 and the other negative."""
     dtypes = [a._value.dtype, b._value.dtype]
     if FLOATS.intersection(dtypes):
@@ -142,7 +142,7 @@ def _comparison(name: str, function: str, *, swapped: bool = False) -> Binary:
     def compare(x: TensorLike, y: TensorLike) -> TensorVariable:
         written = [operand(x), operand(y)]
         a, b = written[::-1] if swapped else written
-        dtype = _compared_as(a, b)
+        dtype = compared_as(a, b)
         checks = Checks(name, *(each._value for each in written))
         if dtype != "uint64" or SIGNED.isdisjoint([a._value.dtype, b._value.dtype]):
             return finish(

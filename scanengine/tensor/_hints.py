@@ -33,6 +33,8 @@ _EITHER = {
     "chunk": "write `T.split(x, n, axis)`",
     "unbind": "write `list(T.moveaxis(x, axis, 0))`",
     "repeat_interleave": "write `T.repeat(x, repeats, axis)`",
+    "topk": "write `T.top_k(x, k, axis)`",
+    "logsigmoid": "write `T.log_sigmoid(x)`",
     "numel": "write `x.size`",
     "norm": "write `T.linalg.norm(x)`",
     "amax": "write `x.max(axis)`",

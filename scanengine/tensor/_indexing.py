@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -229,3 +230,32 @@ def set_subtensor(target: TensorVariable, new: TensorLike) -> TensorVariable:
 def inc_subtensor(target: TensorVariable, increment: TensorLike) -> TensorVariable:
     """For ``target = x[key]``: a copy of `x` with `increment` added there, once for each repeated index."""
     return _write("inc_subtensor", target, increment, adds=True)
+
+
+class At:
+    """``x.at``, for JAX's way of writing: ``x.at[key].set(y)``."""
+
+    def __init__(self, whole: TensorVariable) -> None:
+        self._whole = whole
+
+    def __getitem__(self, key: Any) -> _Part:
+        return _Part(Subtensor(self._whole, key))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("`x.at` is for indexing, as in x.at[key].set(y)")
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    target: Subtensor
+
+    def get(self) -> TensorVariable:
+        return self.target
+
+    def set(self, values: TensorLike) -> TensorVariable:
+        """See `set_subtensor`."""
+        return _write(".at[].set", self.target, values, adds=False)
+
+    def add(self, values: TensorLike) -> TensorVariable:
+        """See `inc_subtensor`."""
+        return _write(".at[].add", self.target, values, adds=True)

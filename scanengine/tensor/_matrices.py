@@ -1,20 +1,22 @@
-"""Diagonals and triangles."""
+"""Diagonals, triangles and blocks."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from scanengine.graph.node import Value
-from scanengine.graph.sizes import Size, maximum, minimum
-from scanengine.ops.elementwise import add, cast, elementwise, where
+from scanengine.graph.sizes import Size, maximum, minimum, total
+from scanengine.ops.elementwise import add, cast, common_shape, elementwise, multiply, where
 from scanengine.ops.gather import gather, scatter
 from scanengine.ops.leaves import from_size, iota
-from scanengine.ops.movement import broadcast, full, move_axes, reshape
+from scanengine.ops.movement import broadcast, full, move_axes, reshape, with_rank
+from scanengine.ops.slices import concatenate
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.tensor._convert import TensorLike, begin, finish, to_axes, to_dtype, to_shape, to_size
-from scanengine.tensor._creation import defaulted
+from scanengine.tensor._creation import defaulted, zeros
 from scanengine.tensor._hints import hints_keywords
+from scanengine.tensor._shapes import parts_to_join
 from scanengine.tensor._variable import TensorVariable
 
 
@@ -85,3 +87,29 @@ def tril(x: TensorLike, k: Any = 0) -> TensorVariable:
 def triu(x: TensorLike, k: Any = 0) -> TensorVariable:
     """`x` with zeros below diagonal `k` of its last two axes."""
     return _triangle("triu", x, k)
+
+
+def block_diag(*arrs: TensorLike) -> TensorVariable:
+    """The matrices along a diagonal, and zeros elsewhere. A vector is a row, and batch axes broadcast."""
+    if not arrs:
+        return zeros((1, 0))
+    checks, given = parts_to_join("block_diag", arrs)
+    blocks = checks.broadcast([with_rank(x, max(x.ndim, 2)) for x in given], skip_last=2)
+    batch, rows = common_shape([x.shape[:-2] for x in blocks]), []
+    for at, block in enumerate(blocks):
+        height = (*batch, block.shape[-2])
+        left, right = (total(x.shape[-1] for x in side) for side in (blocks[:at], blocks[at + 1 :]))
+        before, after = ([full((*height, n), 0, block.dtype)] * (n != 0) for n in (left, right))
+        rows.append(concatenate([*before, broadcast(block, (*height, block.shape[-1])), *after], len(height)))
+    return finish(checks, concatenate(rows, len(batch)))
+
+
+def kron(a: TensorLike, b: TensorLike) -> TensorVariable:
+    """The Kronecker product: blocks of `b`, each times an element of `a`."""
+    checks, given = parts_to_join("kron", [a, b])
+    outer, inner = (with_rank(x, max(each.ndim for each in given)) for x in given)
+    blocks = multiply(
+        reshape(outer, (size for n in outer.shape for size in (n, 1))),
+        reshape(inner, (size for n in inner.shape for size in (1, n))),
+    )
+    return finish(checks, reshape(blocks, (m * n for m, n in zip(outer.shape, inner.shape, strict=True))))

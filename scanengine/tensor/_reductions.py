@@ -14,10 +14,10 @@ from scanengine.ops.annotations import stop_gradient
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import from_size, iota
 from scanengine.ops.movement import reshape
-from scanengine.ops.reduce import cumsum_along, reduce
+from scanengine.ops.reduce import reduce
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor._convert import TensorLike, finish, operand, to_axes, to_axis, to_dtype
+from scanengine.tensor._convert import TensorLike, finish, operand, to_axes, to_dtype
 from scanengine.tensor._hints import hints_keywords
 from scanengine.tensor._variable import TensorVariable
 
@@ -52,7 +52,7 @@ class _Reduction:
         return finish(self.checks, reshape(result, kept))
 
 
-def _accumulated(x: Value, dtype: Any) -> Value:
+def accumulated(x: Value, dtype: Any) -> Value:
     default = x.dtype if x.is_float else np.dtype("uint64") if x.dtype in INTEGERS - SIGNED else INDEX
     return cast(x, default if dtype is None else to_dtype(dtype))
 
@@ -60,13 +60,13 @@ def _accumulated(x: Value, dtype: Any) -> Value:
 @hints_keywords
 def sum(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("sum", x, axis)
-    return reduction.finish(reduction.over("sum", _accumulated(reduction.x, dtype)), keepdims)
+    return reduction.finish(reduction.over("sum", accumulated(reduction.x, dtype)), keepdims)
 
 
 @hints_keywords
 def prod(x: TensorLike, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("prod", x, axis)
-    return reduction.finish(reduction.over("prod", _accumulated(reduction.x, dtype)), keepdims)
+    return reduction.finish(reduction.over("prod", accumulated(reduction.x, dtype)), keepdims)
 
 
 @hints_keywords
@@ -153,15 +153,6 @@ def all(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariab
 def any(x: TensorLike, axis: Any = None, keepdims: bool = False) -> TensorVariable:
     reduction = _Reduction("any", x, axis)
     return reduction.finish(reduction.over("max", cast(reduction.x, BOOL)), keepdims)
-
-
-@hints_keywords
-def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> TensorVariable:
-    value = operand(x)._value
-    checks = Checks("cumsum", value)
-    if axis is None or not value.ndim:
-        value = reshape(value, [algebra.product(value.shape)])
-    return finish(checks, cumsum_along(_accumulated(value, dtype), to_axis(checks, axis or 0, value.ndim)))
 
 
 def _shift(reduction: _Reduction, x: Value) -> Value:

@@ -148,7 +148,7 @@ def flip(x: TensorLike, axis: Any = None) -> TensorVariable:
     return finish(checks, slices.flip(value, to_axes(checks, axis, value.ndim)))
 
 
-def _parts(name: str, arrays: Sequence[TensorLike]) -> tuple[Checks, list[Value]]:
+def parts_to_join(name: str, arrays: Sequence[TensorLike]) -> tuple[Checks, list[Value]]:
     if isinstance(arrays, TensorVariable) and not (arrays.ndim and isinstance(arrays._value.shape[0], int)):
         raise TypeError(f"{name} takes a list of arrays, as in {name}([a, b])")
     variables = [operand(x) for x in arrays]
@@ -175,14 +175,29 @@ def _agreeing(checks: Checks, parts: list[Value], free_axis: int | None) -> list
 def concatenate(arrays: Sequence[TensorLike], axis: int | None = 0) -> TensorVariable:
     if axis is None:
         return concatenate([flatten(x) for x in arrays])
-    checks, parts = _parts("concatenate", arrays)
+    checks, parts = parts_to_join("concatenate", arrays)
     axis = to_axis(checks, axis, parts[0].ndim)
     return finish(checks, slices.concatenate(_agreeing(checks, parts, axis), axis))
 
 
 @hints_keywords
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> TensorVariable:
-    checks, parts = _parts("stack", arrays)
+    checks, parts = parts_to_join("stack", arrays)
     axis = to_axis(checks, operator.index(axis), parts[0].ndim + 1)
     widened = [movement.reshape(x, _with_ones(x.shape, [axis])) for x in _agreeing(checks, parts, None)]
     return finish(checks, slices.concatenate(widened, axis))
+
+
+def _of_rank(name: str, arrays: Sequence[TensorLike], least: int) -> list[TensorVariable]:
+    return [TensorVariable(movement.with_rank(x, max(x.ndim, least))) for x in parts_to_join(name, arrays)[1]]
+
+
+def vstack(arrays: Sequence[TensorLike]) -> TensorVariable:
+    """`concatenate` along the first axis, where a vector is a row."""
+    return concatenate(_of_rank("vstack", arrays, 2))
+
+
+def hstack(arrays: Sequence[TensorLike]) -> TensorVariable:
+    """`concatenate` along the second axis, or the only one."""
+    parts = _of_rank("hstack", arrays, 1)
+    return concatenate(parts, int(parts[0].ndim > 1))

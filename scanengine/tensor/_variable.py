@@ -126,6 +126,11 @@ class TensorVariable:
     def mT(self) -> TensorVariable:
         return self.swapaxes(-1, -2)
 
+    @property
+    def at(self) -> tensor._indexing.At:
+        """``x.at[key].set(y)`` and ``x.at[key].add(y)`` give a changed copy, as in JAX."""
+        return tensor._indexing.At(self)
+
     def reshape(self, *shape: Any, ndim: int | None = None) -> TensorVariable:
         return tensor.reshape(self, _unpacked(shape), ndim=ndim)
 
@@ -168,7 +173,7 @@ class TensorVariable:
     cumsum, dot, clip, round, repeat, take = map(
         _method, ("cumsum", "dot", "clip", "round", "repeat", "take")
     )
-    diagonal, trace = map(_method, ("diagonal", "trace"))
+    diagonal, trace, cumprod, argsort = map(_method, ("diagonal", "trace", "cumprod", "argsort"))
     exp, log, sqrt, tanh = map(_method, ("exp", "log", "sqrt", "tanh"))
     zeros_like, ones_like = map(_method, ("zeros_like", "ones_like"))
 
@@ -206,7 +211,7 @@ class TensorVariable:
         return tensor._indexing.Subtensor(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError("a variable cannot be changed; use `x = T.set_subtensor(x[key], value)`")
+        raise TypeError("a variable cannot be changed; use `x = x.at[key].set(value)` or `T.set_subtensor`")
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -39,6 +39,7 @@ def test_one_program_with_every_primitive_and_its_gradient_matches_the_reference
         + T.linalg.inv(T.linalg.cholesky(square)).sum()
         + T.linalg.slogdet(square)[1]
     )
+    y = y + T.searchsorted(T.sort(x[0]), T.top_k(y, 1).values)
     states, _ = se.scan(lambda row, h: se.ifelse(row[0] > 0, T.sin(h), h) + row, [y], [y[y[0].argmax() % 2]])
     outputs = [states, se.grad(se.distributed.joined(T.tanh(states / 100).sum(), [x]), x)]
     used = {type(node.op) for node in ancestors([each._value for each in outputs], bodies=True)}

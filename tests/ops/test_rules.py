@@ -1,5 +1,6 @@
 """Each op has every rule, and its rules agree with one another."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.graph.node import Node, Op, Value
-from scanengine.ops import linalg
+from scanengine.ops import linalg, order
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.elementwise import elementwise
@@ -34,6 +35,10 @@ def floats(*shape):
     return lambda rng: rng.uniform(0.5, 1.5, shape)
 
 
+def ascending(*shape):
+    return lambda rng: np.sort(floats(*shape)(rng))
+
+
 def positions(*shape):
     return lambda rng: rng.integers(-2, 2, shape)
 
@@ -48,6 +53,7 @@ def solve(a, b, **options):
 
 SAMPLES = {
     "all sum": (all_sum, floats(4)),
+    "argsort": (order.argsort, floats(2, 4)),
     "assume": (lambda x: Node(Assume(), [x], x.shape).outputs[0], floats(2, 3)),
     "broadcast": (lambda x: broadcast(x, (2, 4, 3)), floats(2, 1, 3)),
     "cholesky": (linalg.cholesky, definite),
@@ -68,10 +74,17 @@ SAMPLES = {
         floats(4, 2),
         positions(4),
     ),
+    "searchsorted": (functools.partial(order.searchsorted, counts_equal=True), ascending(2, 4), floats(2, 3)),
+    "searchsorted a line": (
+        functools.partial(order.searchsorted, counts_equal=False),
+        ascending(4),
+        floats(3),
+    ),
     "set slice": (lambda x, y: set_slice(x, WINDOW, y), floats(2, 3), floats(2, 2)),
     "slice": (lambda x: take_slice(x, WINDOW), floats(2, 3)),
     "solve": (solve, definite, floats(2, 3, 2)),
     "solve transposed": (lambda a, b: solve(a, b, transposed=True), definite, floats(2, 3, 2)),
+    "top k": (lambda x: order.top_k(x, 2), floats(2, 4)),
     "triangular": (linalg.solve_triangular, definite, floats(2, 3, 2)),
     "triangular transposed": (
         lambda a, b: linalg.solve_triangular(a, b, transposed=True),
@@ -126,7 +139,7 @@ def test_batch_is_a_loop_over_the_members_whichever_inputs_they_share(name):
             assert_close([x[member] for x in got], want if isinstance(want, list) else [want], 1e-12)
 
 
-@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"lu"}))
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "lu" and sample(name)[0].is_float])
 def test_jvp_is_the_slope_and_vjp_its_transpose(name):
     result, given = sample(name)
     rng = np.random.default_rng(1)

@@ -51,6 +51,7 @@ def linear_algebra():
     x = T.dmatrix("x")
     cost = T.linalg.inv(T.linalg.cholesky(x.T @ x)).sum() + T.linalg.slogdet(x[:2])[1]
     cost += se.vmap(lambda row: se.associative_scan(T.multiply, row))(x).sum()
+    cost += (T.top_k(x, 1).values * T.searchsorted(T.sort(x[0]), x)).sum()
     return se.function([x], se.grad(cost, x))
 
 

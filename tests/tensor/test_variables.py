@@ -58,7 +58,7 @@ def test_declared_sizes_are_python_integers():
         (lambda x: float(x[0]), "symbolic value"),
         (np.asarray, "scanengine.tensor"),
         (np.add.reduce, "scanengine.tensor"),
-        (np.sort, "scanengine.tensor"),
+        (np.median, "scanengine.tensor"),
     ],
 )
 def test_using_a_variable_as_a_value_says_what_to_do(misuse, words):

@@ -10,15 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from scanengine.graph.dtypes import INDEX
-from scanengine.graph.node import Scope, Value
+from scanengine.graph.node import Value
 from scanengine.graph.sizes import Size
 from scanengine.ops.elementwise import cast, elementwise, multiply, where
 from scanengine.ops.gather import gather
-from scanengine.ops.leaves import from_size, parameter, step_parameter
+from scanengine.ops.iteration import Advanced, iterate
+from scanengine.ops.leaves import from_size
 from scanengine.ops.linalg import diagonal, row_numbers
-from scanengine.ops.movement import assume, move_axes, reshape, swap_last
+from scanengine.ops.movement import move_axes, reshape, swap_last
 from scanengine.ops.reduce import reduce
-from scanengine.ops.scan import Carry, Scan, Stack
 from scanengine.ops.slices import Span, along, concatenate, take_slice
 
 
@@ -73,12 +73,12 @@ def _for_each_row(
     advance: Callable[[Size, Value], Sequence[Value]], start: Value, *, reverse: bool = False
 ) -> list[Value]:
     """``advance(k, x)`` gives the next `x`, and row `k` of any other matrices. Returns all of them."""
-    n, step = start.shape[-2], step_parameter(scope := Scope())
-    current = parameter(scope, *start.type)
-    following, *rows = advance(step.as_size(), current)
-    carry = Carry(current, start, assume(following, start.shape))
-    loop = Scan(step, n, (carry,), (), tuple(map(Stack, rows)), None, reverse, "linalg", owes_residuals=False)
-    [final], stacked, _ = loop.run()
+
+    def step(k: Size, x: Value) -> Advanced:
+        following, *rows = advance(k, x)
+        return Advanced([following], rows)
+
+    [final], stacked, _ = iterate("linalg", step, start.shape[-2], [start], reverse=reverse)
     matrices = (reshape(x, (*x.shape[:-2], x.shape[-1])) for x in stacked)
     return [final, *(move_axes(x, [0], x.ndim - 2) for x in matrices)]
 

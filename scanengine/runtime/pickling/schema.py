@@ -17,6 +17,7 @@ from scanengine.ops import annotations as notes
 from scanengine.ops import control, elementwise, exchange, gather, leaves, movement, product, reduce, slices
 from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
+from scanengine.ops.order import ArgSort, SearchSorted, TopK
 from scanengine.ops.scan import Carry, Feed, Scan, Stack
 from scanengine.runtime.pickling.structs import (
     DTYPE,
@@ -66,6 +67,7 @@ STACK = Struct(Stack, {"value": Field("value", VALUE), "residual": Field("is_res
 OPS: dict[str, Struct] = {
     "all sum": Struct(exchange.AllSum, {}),
     "annotation": Struct(notes.Annotation, {}),
+    "argsort": Struct(ArgSort, {}),
     "assume": Struct(movement.Assume, {}),
     "broadcast": Struct(movement.Broadcast, {}),
     "cholesky": Struct(Cholesky, {}),
@@ -133,11 +135,13 @@ OPS: dict[str, Struct] = {
     "scatter": Struct(
         gather.Scatter, {"axis": Field("axis"), "adds": Field("adds"), "gradient": Field("is_gradient")}
     ),
+    "searchsorted": Struct(SearchSorted, {"counts equal": Field("counts_equal")}),
     "set slice": Struct(slices.SetSlice, {"adds": Field("adds")}),
     "slice": Struct(slices.Slice, {}),
     "solve": Struct(Solve, {"transposed": Field("transposed")}),
     "solve triangular": Struct(SolveTriangular, {"transposed": Field("transposed")}),
     "stop gradient": Struct(notes.StopGradient, {}),
+    "top k": Struct(TopK, {}),
     "transpose": Struct(movement.Transpose, {"axes": Field("axes")}),
 }
 """Every op that a program as written can hold."""

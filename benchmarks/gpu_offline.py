@@ -99,6 +99,8 @@ class Launches(NamedTuple):
     launches: list[records.Launch]
     end_argument: int | None = None
     """For that one kernel, which of its arguments is the end of the range."""
+    unrolled: int = 1
+    """The steps in one pass through its loop, as it was written."""
 
 
 class DryRun(NamedTuple):
@@ -136,12 +138,14 @@ def _executed(code: Sequence[Any], r: list[int]) -> Iterator[int]:
 def dry_run(f: se.Function, arrays: Sequence[Any]) -> DryRun:
     """Compile `f` for arrays of these shapes, and follow its instructions."""
     _, (variant, dims) = f._checked(arrays, {})
-    assembler = variant.program._assembler
+    program = variant.program
+    assembler = (program.for_sizes(dims) if hasattr(program, "for_sizes") else program)._assembler
     code, r = assembler.code, list(assembler.registers)
     for atom, register in assembler.atoms.items():
         r[register] = dims[atom] if isinstance(atom, Dim) else r[register]
     rounds = [range(each.target, at) for at, each in enumerate(code) if each.opcode == Opcode.REPEAT_UNLESS]
     loops: dict[object, Launches] = {}
+    plans = [choice for choice in assembler.choices.values() if choice.plan]
     slots, seen = defaultdict[int, int](int), set()
     for at in _executed(code, r):
         opcode, _, a, b, _ = code[at]
@@ -153,7 +157,8 @@ def dry_run(f: se.Function, arrays: Sequence[Any]) -> DryRun:
         elif opcode == Opcode.RANGES:
             ranges = _record(records.Ranges, r, a)
             launch = _record(records.Launch, r, ranges.launch)
-            loops[at] = Launches([launch], launch.arguments.index(ranges.end))
+            [plan] = [x.plan for x in plans if assembler.atoms.get(x.plan.range.end) == ranges.end]
+            loops[at] = Launches([launch], launch.arguments.index(ranges.end), plan.unrolled)
         elif opcode == Opcode.REPLAY:
             loops[at] = Launches(
                 [_record(records.Launch, r, x) for x in _record(records.Replay, r, a).launches]

@@ -80,7 +80,7 @@ def counted(loop: Launches, device: OfflineDevice) -> StepLoop:
     kernels = [device.kernels[each.function] for each in loop.launches]
     is_one_kernel = loop.end_argument is not None
     parts = [(k, k.whole if loop.end_argument is None else k.loop_until(loop.end_argument)) for k in kernels]
-    unrolled = kernels[0].stride_of(parts[0][1]) if is_one_kernel else 1
+    unrolled = loop.unrolled
     totals = map(
         sum, zip(*(kernel.counts(code, repeats=is_one_kernel) for kernel, code in parts), strict=True)
     )

@@ -31,8 +31,8 @@ def test_a_compilation_writes_every_stage_in_order(device, tmp_path):
     written = stages(tmp_path / "new" / "folder")
     passes = REQUIRED if device == "reference" else PIPELINES["fast_run"]
     graphs = ["graph.txt", *(f"{each.__name__}.txt" for each in passes)]
-    code = {"cpu": ["kernels.txt", "loops.txt", "library0.c"], "cuda": ["kernels.txt", "kernels.cu"]}
-    assert [name for name, _ in written] == graphs + code.get(device, [])
+    source = {"cpu": "library0.c", "cuda": "kernels.cu"}.get(device)
+    assert [name for name, _ in written] == graphs + (["kernels.txt", "loops.txt", source] if source else [])
     assert [name for name, text in written if "tanh" not in text] == []
 
 

@@ -74,9 +74,9 @@ def printed_by(command, folder):
 
 
 def assert_shown(printed, quoted):
-    pattern = "".join(
-        "(?:.*\n)*" if line == "..." else re.escape(line + "\n") for line in quoted.splitlines()
-    )
+    """A line of ``...`` stands for any lines, and ``…`` for a number that varies with the compiler."""
+    lines = (re.escape(line + "\n").replace("…", "[\\d,]+") for line in quoted.splitlines())
+    pattern = "".join("(?:.*\n)*" if line == re.escape("...\n") else line for line in lines)
     assert re.fullmatch(pattern, printed), f"it is now:\n{printed}"
 
 

@@ -3,39 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from scanengine.gpu import blas
 from scanengine.gpu.device import Limits
-from scanengine.gpu.kernels import Clock, CudaKernel, cuda_kernel, in_two_stages
-from scanengine.gpu.persistent import Control, StepsKernel
-from scanengine.gpu.schedules import Choice, Plan, choose
-from scanengine.gpu.step import Step
-from scanengine.graph.origin import Origin
-from scanengine.graph.sizes import Size, at_most, floor_divide, minimum
+from scanengine.gpu.kernels import Clock, CudaKernel, cuda_kernel, in_two_stages, needs_two_stages
+from scanengine.gpu.persistent.plan import Plan
+from scanengine.gpu.printer import as_cuda
+from scanengine.gpu.schedules import Choice, choose
+from scanengine.graph.sizes import Atom, Size, at_most, floor_divide, leaves
+from scanengine.loopir.verify import verify
 from scanengine.lowering import records
 from scanengine.lowering.assemble import Assembler, Failing
 from scanengine.lowering.c_source import header
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
-    Fail,
+    Assign,
     Loop,
     Pack,
     Product,
     Reserve,
     Statement,
+    flattened,
     is_float_work,
     views_of,
     work_of,
 )
 from scanengine.lowering.views import Buffer, Variable
 from scanengine.ops.leaves import INDEX
+from scanengine.passes.verify import is_verifying
 from scanengine.perform import MAX_KERNEL_ARGUMENTS, Opcode
 
-_BLOCKS_PER_MULTIPROCESSOR = 32
 _WORK_PER_MICROSECOND = 10**6
 """A low guess at any GPU's speed. It only paces the host, so that Ctrl-C never finds a long queue."""
-_HEADERS = [("gpu", "prelude.cuh"), ("lowering", "scalar.h"), ("gpu", "block.cuh"), ("gpu", "product.cuh")]
+_HEADERS = [
+    ("gpu", "prelude.cuh"),
+    ("lowering", "scalar.h"),
+    *(("gpu", f"{x}.cuh") for x in ("sync", "product", "resident")),
+]
 
 
 class Launch(NamedTuple):
@@ -43,6 +49,7 @@ class Launch(NamedTuple):
     """The one that is to hold the function's handle."""
     name: str
     kernel: CudaKernel
+    shared_bytes: int
 
 
 class CudaAssembler(Assembler):
@@ -51,6 +58,7 @@ class CudaAssembler(Assembler):
         slots: dict[Buffer, int],
         limits: Limits,
         find_cublas: Callable[[], records.Cublas | None],
+        caps: Mapping[Atom, int],
         refused: Mapping[Loop, str],
         *,
         profile: bool,
@@ -58,19 +66,19 @@ class CudaAssembler(Assembler):
         """The buffers that the schedules need are added to `slots`. Loops in `refused` run as launches."""
         super().__init__(slots, profile=profile)
         self.launches: list[Launch] = []
+        self.choices: dict[Loop, Choice] = {}
         self.persistent: dict[Loop, Launch] = {}
-        self.strategies: dict[Loop, str] = {}
+        self.replayed: set[Loop] = set()
         self._own_slots = slots
         self._limits = limits
         self._find_cublas = find_cublas
-        self._refused = refused
-        self._names: dict[tuple[str, int], str] = {}
+        self._caps, self._refused = caps, refused
+        self._names: dict[tuple[str, str], str] = {}
 
     def source(self) -> str:
-        # These bounds fit one block into a multiprocessor's registers. Aiming for more blocks causes spills.
         functions = (
-            f'extern "C" __global__ void __launch_bounds__({threads}, 1) {name}{text}'
-            for (text, threads), name in self._names.items()
+            f'extern "C" __global__ void __launch_bounds__({bounds}) {name}{text}'
+            for (text, bounds), name in self._names.items()
         )
         return "\n".join([*(header(*each) for each in _HEADERS), *functions])
 
@@ -79,26 +87,29 @@ class CudaAssembler(Assembler):
         self.statement(Reserve(buffer))
         return buffer
 
-    def _words(self, count: int, origin: Origin) -> Buffer:
-        return self._reserve(Buffer(INDEX, (count,), "loop control", origin))
-
     def _launch(self, kernel: CudaKernel, work: Sequence[Statement]) -> int:
         """The record that launches `kernel`, which does `work`."""
-        assert len(kernel.arguments) <= MAX_KERNEL_ARGUMENTS, "the cap on fusion keeps the arguments few"
-        blocks = minimum(kernel.blocks, _BLOCKS_PER_MULTIPROCESSOR * self._limits.multiprocessors)
+        if is_verifying():
+            verify(kernel.function, "for CUDA")
+        text, arguments, shared_bytes = as_cuda(kernel.function)
+        assert len(arguments) <= MAX_KERNEL_ARGUMENTS, "the cap on fusion keeps the arguments few"
         launch = records.Launch(
             function=0,
-            blocks=blocks,
+            blocks=kernel.blocks,
             threads=kernel.threads,
-            shared_bytes=kernel.shared_bytes,
-            is_cooperative=kernel.is_cooperative,
-            is_float=any(map(is_float_work, work)),
+            shared_bytes=shared_bytes,
+            is_cooperative=kernel.resident_blocks > 0,
+            is_float=any(map(is_float_work, flattened(work))),
             microseconds=_microseconds(work),
-            arguments=list(map(self.register, kernel.arguments)),
+            arguments=list(map(self.register, arguments)),
         )
         record = self.record(launch)
-        name = self._names.setdefault((kernel.text, kernel.threads), f"se_{len(self._names)}")
-        self.launches.append(Launch(record + records.place_of(records.Launch, "function"), name, kernel))
+        # Aiming for more blocks on a multiprocessor than must be there causes spills.
+        bounds = f"{kernel.threads}, {max(-(-kernel.resident_blocks // self._limits.multiprocessors), 1)}"
+        name = self._names.setdefault((text, bounds), f"se_{len(self._names)}")
+        self.launches.append(
+            Launch(record + records.place_of(records.Launch, "function"), name, kernel, shared_bytes)
+        )
         return record
 
     def _either(self, condition: Size, first: Callable[[], object], second: Callable[[], object]) -> None:
@@ -120,11 +131,12 @@ class CudaAssembler(Assembler):
                 lambda: self.emit(Opcode.CUBLAS, 0, self.record(call.record)),
                 lambda: self._single(statement),
             )
-        elif isinstance(statement, Kernel) and (partial := in_two_stages(statement)):
-            for buffer in partial.buffers:
+        elif isinstance(statement, Kernel) and needs_two_stages(statement):
+            first, buffers, rest = in_two_stages(statement)
+            for buffer in buffers:
                 self._reserve(buffer)
-            self.emit(Opcode.LAUNCH, 0, self._launch(partial.kernel, [statement]))
-            for each in partial.rest:
+            self.emit(Opcode.LAUNCH, 0, self._launch(first, [statement]))
+            for each in rest:
                 self._single(each)
         else:
             self._single(statement)
@@ -137,67 +149,60 @@ class CudaAssembler(Assembler):
 
     def loop(self, loop: Loop) -> None:
         refusal = "it is being profiled" if self.profile else self._refused.get(loop)
-        plan, reason = Choice(None, refusal) if refusal else choose(loop, self._limits)
-        if plan is None:
+        choice = (
+            Choice(None, refusal) if refusal else choose(loop, self._limits, self._caps, len(self.failures))
+        )
+        self.choices[loop] = choice
+        if (plan := choice.plan) is None:
             self._by_launches(loop)
         else:
-            self._either(plan.condition, lambda: self._in_ranges(plan), lambda: self._by_launches(loop))
-            self.strategies[loop] = plan.describe()
-        self.strategies[loop] += f" [{reason}]"
+            in_ranges = partial(self._in_ranges, loop, plan, choice.range_steps)
+            self._either(choice.condition, in_ranges, lambda: self._by_launches(loop))
 
-    def _in_ranges(self, plan: Plan) -> None:
-        step, loop = plan.division.step, plan.division.step.loop
-        count = max((len(each.facts) for each in step.statements if isinstance(each, Fail)), default=0)
-        facts = range(first := self.new_registers(count), first + count)
-
-        def number_of(guard: Fail) -> int:
-            self.failures.append(Failing(guard, facts[: len(guard.facts)]))
-            return len(self.failures) - 1
-
-        for buffer in plan.buffers:
+    def _in_ranges(self, loop: Loop, plan: Plan, range_steps: Size) -> None:
+        report, words = plan.report, plan.control.count
+        assert isinstance(words, int)
+        facts = range(first := self.new_registers(report.facts), first + report.facts)
+        self.failures += [Failing(guard, facts[: len(guard.facts)]) for guard in report.guards]
+        for buffer in (*plan.reserved, *[plan.control] * (words != 0)):
             self._reserve(buffer)
-        reported = [*map(self.register, step.assigned), *facts]
-        writer = StepsKernel(plan, number_of, 1 + len(reported) if step.reports else 0)
-        words = self._words(writer.control_words, loop.origin).address if writer.control_words else Variable()
-        control = Control(Variable(), Variable(), words)
-        launch = self._launch(writer.write(control), step.work)
+        self.statements([*plan.before, Assign(plan.range.most_steps, range_steps)])
+        launch = self._launch(plan.kernel, loop.body)
         self.persistent[loop] = self.launches[-1]
         ranges = records.Ranges(
             steps=loop.count,
-            range_steps=plan.range_steps,
+            range_steps=plan.range.most_steps.size,
             launch=launch,
-            begin=self.register(control.begin),
-            end=self.register(control.end),
-            control=words.size,
-            control_words=writer.control_words,
-            has_report=bool(writer.report_words),
-            reported=reported,
+            begin=self.register(plan.range.begin),
+            end=self.register(plan.range.end),
+            control=plan.control.address.size,
+            control_words=words,
+            has_report=report.words > 0,
+            reported=[*map(self.register, report.variables), *facts],
         )
         self.emit(Opcode.RANGES, 0, self.record(ranges))
+        self.statements(plan.after)
 
     def _by_launches(self, loop: Loop) -> None:
         if not self._can_replay(loop):
-            self.strategies[loop] = "launches: the executor launches each step's kernels"
             super().loop(loop)
             return
-        self.strategies[loop] = "launches: each step's kernels, replayed as a CUDA graph"
-        clock = Clock(loop, self._words(1, loop.origin), Variable())
+        self.replayed.add(loop)
+        clock = Clock(loop, self._reserve(Buffer(INDEX, (1,), "loop control", loop.origin)), Variable())
         work = [each for each in loop.body if isinstance(each, Kernel | Product)]
-        launches = [self._launch(cuda_kernel(each, clock), [each]) for each in work]
+        launches = [self._launch(clock.told_to(cuda_kernel(each)), [each]) for each in work]
         replay = records.Replay(loop.count, clock.memory.address.size, self.register(clock.lag), launches)
         self.emit(Opcode.REPLAY, 0, self.record(replay))
 
     def _can_replay(self, loop: Loop) -> bool:
         """Whether every step launches the same grids, none so large that it is better made otherwise."""
-        step = Step(loop)
 
         def is_plain(each: Statement) -> bool:
             if isinstance(each, Kernel):
-                return step.is_fixed(each.shape) and not (
-                    at_most(blas.LARGE, each.work) and in_two_stages(each)
-                )
+                is_large = at_most(blas.LARGE, each.work) and needs_two_stages(each)
+                return loop.counter not in leaves(each.shape) and not is_large
             if isinstance(each, Product):
-                is_fixed = all(step.is_fixed(view.shape) for view in views_of(each))
+                is_fixed = all(loop.counter not in leaves(view.shape) for view in views_of(each))
                 return is_fixed and not (at_most(16 * blas.LARGE, each.work) and self._cublas_call(each))
             return False
 

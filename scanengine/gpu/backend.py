@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scanengine._config import Config
 from scanengine._dump import dump, dumping
+from scanengine._locks import new_lock
 from scanengine.gpu.arrays import DeviceArray
 from scanengine.gpu.assemble import CudaAssembler
 from scanengine.gpu.blas import find_cublas
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import Device, LoadedModule, open_device
-from scanengine.gpu.halves import narrow_operands
+from scanengine.gpu.halves import with_half_operands
 from scanengine.gpu.memory import memory_of
+from scanengine.gpu.mesh import power_of_two
 from scanengine.gpu.streams import given_stream
 from scanengine.graph.node import Array
-from scanengine.graph.sizes import Atom, bounds
-from scanengine.lowering.backend import Computation, Outcome
+from scanengine.graph.sizes import Atom, Dim, bounds, leaves
+from scanengine.loopir.printer import as_text
+from scanengine.lowering.backend import BufferRecord, Computation, Executable, Outcome
 from scanengine.lowering.executable import CompiledProgram
+from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
-from scanengine.lowering.program import Loop, Machine, Program
+from scanengine.lowering.program import Loop, Machine, Product, Program, flattened
 from scanengine.lowering.slots import plan_slots
 from scanengine.passes.pipeline import PIPELINES, optimise
 from scanengine.passes.rewrite import Roots, Target
 from scanengine.tensor._shared import on_host
 
-_TARGET = Target(product_rows=1 << 62, lanes=1 << 16)
+_TARGET = Target(product_rows=1 << 62, lanes=1 << 16, rematerialises=True)
 """A product with fixed weights stays one however few its rows, and batching it over time always pays."""
+_LEAST_CAP = 16
+_MOST_PLANS = 8
+"""After so many, a call takes the least that holds for it, or else one that holds for any sizes."""
 
 
 class CudaBackend:
@@ -40,18 +49,15 @@ class CudaBackend:
     def optimise(self, roots: Roots, settings: Config) -> Roots:
         return optimise(roots, PIPELINES[settings.optimizer], _TARGET)
 
-    def compile(self, computation: Computation, settings: Config) -> CompiledProgram:
+    def compile(self, computation: Computation, settings: Config) -> Executable:
         with dumping(settings.dump_dir, "cuda"):
             machine = Machine(panel_bytes=None, needs_blas_layout=False)
             program = lower_computation(computation, settings, _TARGET, machine)
             if self._device.limits.has_tensor_cores:
-                narrow_operands(program)
-            compiled = _CudaProgram(program, self._device, settings, {})
-            return (
-                _CudaProgram(program, self._device, settings, compiled.misfits)
-                if compiled.misfits
-                else compiled
-            )
+                program = with_half_operands(program)
+            if not (open_dims := _dims_of_steps(program)):
+                return _compiled(program, self._device, settings, {})
+        return _BySize(program, self._device, settings, open_dims)
 
     def resident(self, array: Any) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.ordinal == self._device.ordinal:
@@ -61,19 +67,70 @@ class CudaBackend:
             return memory.view(memory.upload(host), 0, host.shape, host.dtype)
 
 
+def _dims_of_steps(program: Program) -> list[Atom]:
+    """Those that decide how large the kernels of a loop are."""
+    loops = (each for each in flattened(program.body) if isinstance(each, Loop))
+    work = (each for loop in loops for each in flattened(loop.body) if isinstance(each, Kernel | Product))
+    sizes = (size for each in work for size in each.shape if math.isinf(bounds(size)[1]))
+    return [atom for atom in leaves(sizes) if isinstance(atom, Dim)]
+
+
+class _BySize:
+    """A program whose steps have sizes that vary. It is planned for the powers of two above a call's."""
+
+    def __init__(self, program: Program, device: Device, settings: Config, dims: Sequence[Atom]) -> None:
+        self._program, self._device, self._settings, self._dims = program, device, settings, dims
+        self._plans: dict[tuple[int, ...], _CudaProgram] = {}
+        self._compiling = new_lock()
+
+    def for_sizes(self, dims: Mapping[Atom, int]) -> _CudaProgram:
+        caps = tuple(max(power_of_two(dims[each], 1 << 62), _LEAST_CAP) for each in self._dims)
+        with self._compiling:
+            if caps not in self._plans and len(self._plans) >= _MOST_PLANS:
+                larger = (each for each in self._plans if each and all(map(operator.le, caps, each)))
+                caps = min(larger, key=math.prod, default=())
+            if caps not in self._plans:
+                with dumping(self._settings.dump_dir, "cuda"):
+                    known = dict(zip(self._dims, caps, strict=False))
+                    self._plans[caps] = _compiled(self._program, self._device, self._settings, known)
+            return self._plans[caps]
+
+    def run(self, arrays: list[Any], dims: Mapping[Atom, int]) -> Outcome:
+        return self.for_sizes(dims).run(arrays, dims)
+
+    def explain(self, dims: Mapping[Atom, int]) -> str:
+        return self.for_sizes(dims).explain(dims)
+
+    def buffers(self, dims: Mapping[Atom, int]) -> list[BufferRecord]:
+        return self.for_sizes(dims).buffers(dims)
+
+
+def _compiled(program: Program, device: Device, settings: Config, caps: Mapping[Atom, int]) -> _CudaProgram:
+    refused: dict[Loop, str] = {}
+    while (compiled := _CudaProgram(program, device, settings, caps, refused)).misfits:
+        refused = refused | compiled.misfits
+    return compiled
+
+
 class _CudaProgram(CompiledProgram):
     def __init__(
-        self, program: Program, device: Device, settings: Config, refused: Mapping[Loop, str]
+        self,
+        program: Program,
+        device: Device,
+        settings: Config,
+        caps: Mapping[Atom, int],
+        refused: Mapping[Loop, str],
     ) -> None:
         self._device = device
         self.misfits: dict[Loop, str] = {}
         """The loops whose kernels, now that they are compiled, prove too large for the device."""
         slots = plan_slots(program)
         self._cuda = CudaAssembler(
-            slots, device.limits, lambda: find_cublas(device), refused, profile=settings.profile
+            slots, device.limits, lambda: find_cublas(device), caps, refused, profile=settings.profile
         )
         super().__init__(program, slots, self._cuda)
         if self._cuda.launches:
+            dump("loops.txt", lambda: "\n".join(as_text(x.kernel.function) for x in self._cuda.launches))
             dump("kernels.cu", self._cuda.source)
             source, architecture = self._cuda.source(), device.limits.architecture
             self._load(cubin_for(device.compiler, source, architecture, settings.cache_dir))
@@ -81,16 +138,13 @@ class _CudaProgram(CompiledProgram):
             self.link(memory_of(device), 1)
 
     def _load(self, cubin: bytes) -> None:
-        module = LoadedModule(self._device, cubin)
+        self._module = module = LoadedModule(self._device, cubin)
         weakref.finalize(self, module.unload).atexit = False
-        for register, name, kernel in self._cuda.launches:
-            self._cuda.registers[register] = module.function(name, kernel.shared_bytes)
-        for loop, (register, _, kernel) in self._cuda.persistent.items():
-            resident = module.resident_blocks(
-                self._cuda.registers[register], kernel.threads, kernel.shared_bytes
-            )
-            needed = bounds(kernel.blocks)[1] if kernel.is_cooperative else 1
-            if resident < needed:
+        for register, name, _, shared_bytes in self._cuda.launches:
+            self._cuda.registers[register] = module.function(name, shared_bytes)
+        for loop, (register, _, kernel, shared_bytes) in self._cuda.persistent.items():
+            resident = module.resident_blocks(self._cuda.registers[register], kernel.threads, shared_bytes)
+            if resident < (needed := max(kernel.resident_blocks, 1)):
                 self.misfits[loop] = f"one kernel would need {needed} resident blocks, and {resident} fit"
 
     def upload(self, array: Array) -> tuple[int, Any]:
@@ -98,7 +152,23 @@ class _CudaProgram(CompiledProgram):
         return block.address, block
 
     def strategy(self, loop: Loop) -> str:
-        return self._cuda.strategies[loop]
+        cuda = self._cuda
+        if any(loop in flattened(outer.body) for outer in cuda.persistent):
+            return "inside the same kernel"
+        plan, reason, _, condition = cuda.choices[loop]
+        if plan is None:
+            how = (
+                "each step's kernels, replayed as a CUDA graph"
+                if loop in cuda.replayed
+                else "the executor launches each step's kernels"
+            )
+            return f"launches: {how} [{reason}]"
+        register, _, _, shared_bytes = cuda.persistent[loop]
+        registers, stack_bytes = self._module.resources(cuda.registers[register])
+        memory = f"{registers} registers and {stack_bytes:,} bytes of stack a thread"
+        memory += f", {shared_bytes:,} bytes of shared memory a block"
+        otherwise = "" if condition == 1 else "; or launches, in a call whose steps are much larger"
+        return f"{plan.describe()}; {memory}{otherwise} [{reason}]"
 
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
         with memory_of(self._device).working():

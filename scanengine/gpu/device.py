@@ -15,7 +15,7 @@ from scanengine.gpu.driver import count_devices, driver
 from scanengine.gpu.streams import Queue
 from scanengine.perform import check_driver, wait_for_context
 
-_MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_LOCAL_SIZE, _REGISTERS, _MAX_DYNAMIC_SHARED_SIZE = 3, 4, 8  # CUfunction_attribute
 _ATTRIBUTES = {  # CUdevice_attribute
     "multiprocessors": 16,
     "shared_bytes": 97,
@@ -144,6 +144,14 @@ class LoadedModule:
             if shared_bytes:
                 check_driver(library.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes))
         return handle.value or 0
+
+    def resources(self, function: int) -> tuple[int, int]:
+        """The registers that each of a kernel's threads has, and its bytes of stack."""
+        found, ask = (ctypes.c_int(), ctypes.c_int()), self._device.library.cuFuncGetAttribute
+        with self._device.current():
+            for value, attribute in zip(found, (_REGISTERS, _LOCAL_SIZE), strict=True):
+                check_driver(ask(ctypes.byref(value), attribute, ctypes.c_void_p(function)))
+        return found[0].value, found[1].value
 
     def resident_blocks(self, function: int, threads: int, shared_bytes: int) -> int:
         """How many blocks of a kernel the whole device can run at once."""

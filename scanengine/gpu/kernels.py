@@ -1,35 +1,39 @@
-"""Kernels and products that are launched one by one. Each strides over its grid, so any grid will do."""
+"""Kernels and products that are launched one by one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from scanengine.gpu.pieces import Cut, Piece, as_kernel
-from scanengine.gpu.points import MAX_THREADS, WARP, Points, Threads, power_of_two, unravel, with_atomic_adds
-from scanengine.graph.sizes import Atom, Size, at_most, ceil_divide, leaves, maximum, minimum, product
+from scanengine.gpu.allreduce import Allreduce
+from scanengine.gpu.mesh import WARP, Dimension, Mesh, power_of_two, unravel
+from scanengine.gpu.tasks import Mask, Storing, Task, lower_task, with_atomic_adds
+from scanengine.graph.dtypes import FLOAT16, compute_dtype
+from scanengine.graph.sizes import Size, at_most, bounds, ceil_divide, less, maximum, minimum, product, total
+from scanengine.loopir import ir
+from scanengine.loopir.builder import Builder
+from scanengine.loopir.walk import Copier
 from scanengine.lowering import kernels
-from scanengine.lowering.c_source import Writer, memory_type
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, ReduceStore
-from scanengine.lowering.program import Loop, Product, buffers_of, sizes_of
+from scanengine.lowering.program import Loop, Product
 from scanengine.lowering.views import Buffer, Variable, View, row_major
-from scanengine.ops.elementwise import FLOAT16, working_dtype
 
+_THREADS = 256
+_BUSY_GRID = 1 << 15
+"""So many threads keep a GPU busy."""
+_FEW_TERMS = 4
 _FEW_RESULTS = 1024
 _TERMS_PER_BLOCK = 1 << 13
 _MAX_PARTS = 256
 
 
 class CudaKernel(NamedTuple):
-    text: str
-    """Its parameter list and body."""
-    arguments: Sequence[Atom]
+    function: ir.Function
     blocks: Size
     threads: int
-    shared_bytes: int = 0
-    is_cooperative: bool = False
+    resident_blocks: int = 0
+    """If it is launched cooperatively: the most blocks that it may have, all of which must run at once."""
 
 
 class Clock(NamedTuple):
@@ -39,111 +43,167 @@ class Clock(NamedTuple):
     memory: Buffer
     lag: Variable
 
-
-@contextmanager
-def _function(
-    out: Writer, work: Kernel | Product, clock: Clock | None = None, own: Sequence[Atom] = ()
-) -> Iterator[list[Atom]]:
-    """Open a function that has all that `work` needs but `own`. Gives its arguments."""
-    sizes, buffers = list(sizes_of(work)), list(buffers_of(work))
-    if clock:
-        sizes, buffers = [*sizes, clock.lag.size, clock.loop.count], [*buffers, clock.memory]
-        own = [*own, clock.loop.counter]
-    scalars, buffers = [atom for atom in leaves(sizes) if atom not in own], list(dict.fromkeys(buffers))
-    parameters = [f"i64 {out.bind(atom)}" for atom in scalars]
-    parameters += [f"{memory_type(buffer.dtype)} *{out.bind(buffer.address, 'p')}" for buffer in buffers]
-    with out.braces(f"({', '.join(parameters)})"):
-        if clock:
-            out.define([clock.loop.count])
-            done = f"(*{out.pointer(clock.memory)} + {out.name(clock.lag)})"
-            position = f"{out.size(clock.loop.count)} - 1 - {done}" if clock.loop.reverse else done
-            out.line(f"const i64 {out.bind(clock.loop.counter)} = {position};")
-        yield [*scalars, *(buffer.address for buffer in buffers)]
+    def told_to(self, kernel: CudaKernel) -> CudaKernel:
+        out, function = Builder(), kernel.function
+        position = self.loop.position(out.let(ir.Load(self.memory, 0)).size + self.lag.size)
+        body = (*out.finish(), *Copier({self.loop.counter: position}).block(function.body))
+        return kernel._replace(function=replace(function, body=body))
 
 
-def cuda_kernel(work: Kernel | Product, clock: Clock | None = None) -> CudaKernel:
-    if isinstance(work, Product) and work.result.shape[-2] == 1:  # a tile would be nearly all padding
-        work = as_kernel(work)
-    if isinstance(work, Kernel):
-        work = with_atomic_adds(work).normalised()
-    out = Writer()
-    with _function(out, work, clock) as arguments:
-        blocks, threads = _write_product(out, work) if isinstance(work, Product) else _write_points(out, work)
-    return CudaKernel(out.text(), arguments, blocks, threads)
+def cuda_kernel(work: Kernel | Product) -> CudaKernel:
+    if isinstance(work, Product) and work.result.shape[-2] != 1:  # or a tile would be nearly all padding
+        return _tiled(work)
+    kernel = kernels.of_product(work) if isinstance(work, Product) else work
+    atomic = with_atomic_adds(kernel)
+    return _pointwise((atomic or kernel).normalised(), is_atomic=atomic is not None)
 
 
-def _write_points(out: Writer, kernel: Kernel) -> tuple[Size, int]:
-    threads = max(power_of_two(product(kernel.shape), MAX_THREADS), WARP)
-    points = Points(out, kernel, Threads(threads, span_the_grid=True))
-    points.write()
-    return ceil_divide(kernel.extent(AxisKind.PARALLEL), points.results_per_block), threads
+def _longest(kernel: Kernel, axes: Sequence[int]) -> int:
+    return max(axes, key=lambda axis: bounds(kernel.shape[axis])[1])
 
 
-class Partial(NamedTuple):
-    """A reduction in two stages: each block folds some terms into `buffers`, and `rest` folds those."""
+def _lanes(kernel: Kernel, threads: int) -> tuple[int, int] | None:
+    """A reduced axis, and how many threads share it for one result."""
+    results, reduced = kernel.extent(AxisKind.PARALLEL), kernel.axes(AxisKind.REDUCED)
+    if at_most(kernel.extent(AxisKind.REDUCED), _FEW_TERMS) or kernel.axes(AxisKind.SERIAL):
+        return None
+    lanes = _BUSY_GRID // power_of_two(results, _BUSY_GRID) if isinstance(results, int) else 8
+    # Adjacent threads should read adjacent memory.
+    is_last = kernel.kinds[-1] is AxisKind.REDUCED
+    lanes = max(lanes, WARP) if is_last else min(lanes, threads // power_of_two(results, 8))
+    axis = reduced[-1] if is_last and not at_most(kernel.shape[-1], WARP) else _longest(kernel, reduced)
+    return axis, max(min(lanes, power_of_two(kernel.shape[axis], 2 * threads) // 2), 1)
 
-    kernel: CudaKernel
+
+class _Parts(NamedTuple):
+    """Blocks that share a reduced axis. `stores` gives the kernel that one of them runs."""
+
+    axis: int
+    blocks: Size
+    stores: Callable[[Size], Kernel]
+
+
+def _pointwise(kernel: Kernel, *, is_atomic: bool = False, parts: _Parts | None = None) -> CudaKernel:
+    """The mesh has a dimension for all the results together, and one for each reduced axis that is shared."""
+    threads, results = (
+        max(power_of_two(product(kernel.shape), _THREADS), WARP),
+        kernel.extent(AxisKind.PARALLEL),
+    )
+    lanes = dict(filter(None, [_lanes(kernel, threads)]))
+    blocks = {parts.axis: parts.blocks} if parts else {}
+    width = threads // max(lanes.values(), default=1)
+    along: dict[int | None, Dimension] = {
+        axis: Dimension(blocks.get(axis, 1), lanes.get(axis, 1)) for axis in sorted({*lanes, *blocks})
+    }
+    whole: dict[int | None, Dimension] = {None: Dimension(ceil_divide(results, width), width)}
+    along = whole | along if kernel.kinds[-1:] == (AxisKind.REDUCED,) else along | whole
+    mesh, out, order = Mesh(list(along.values())), Builder(), list(along)
+    if parts:
+        kernel = parts.stores(mesh.block_at[order.index(parts.axis)])
+
+    parallel, result = kernel.axes(AxisKind.PARALLEL), mesh.first_position(order.index(None), 1)
+    firsts = dict(zip(parallel, unravel(out, result, [kernel.shape[x] for x in parallel]), strict=True))
+    shape, masks = [1 if axis in parallel else n for axis, n in enumerate(kernel.shape)], {}
+    for dimension, (axis, (count, step)) in enumerate(along.items()):
+        if axis is not None:
+            shape[axis] = ceil_divide(kernel.shape[axis], count * step)
+            firsts[axis] = mesh.first_position(dimension, shape[axis])
+            masks[axis] = Mask(firsts[axis], step, kernel.shape[axis])
+
+    def own(access: Access) -> Access:
+        offset = access.offset + total(first * access.strides[axis] for axis, first in firsts.items())
+        strides = (stride * lanes.get(axis, 1) for axis, stride in enumerate(access.strides))
+        return replace(access, offset=offset, strides=tuple(strides))
+
+    reduced, exists = tuple(at for at, axis in enumerate(order) if axis is not None), less(result, results)
+    storing = (
+        Storing(exists * mesh.is_first(reduced))
+        if isinstance(store, ReduceStore)
+        else Storing(is_atomic=is_atomic)
+        for store in kernel.stores
+    )
+    local = kernel.with_accesses(own)
+    task = Task(
+        tuple(shape),
+        local.kinds,
+        local.instructions,
+        local.stores,
+        local.origins,
+        tuple(storing),
+        masks,
+        exists,
+        reduced,
+    )
+    lower_task(out, task, allreduce := Allreduce(mesh))
+    return CudaKernel(mesh.function((*allreduce.declarations.finish(), *out.finish())), mesh.blocks, threads)
+
+
+class TwoStages(NamedTuple):
+    """A reduction in which each block folds some terms into `buffers`, and `rest` folds those."""
+
+    first: CudaKernel
     buffers: Sequence[Buffer]
     rest: Sequence[Kernel]
 
 
-def in_two_stages(kernel: Kernel) -> Partial | None:
-    """None unless `kernel` has so few results, and may have so many terms, as to leave most of a GPU idle."""
+def needs_two_stages(kernel: Kernel) -> bool:
+    """Whether `kernel` has so few results, and may have so many terms, as to leave most of a GPU idle."""
+    is_small = at_most(product(kernel.shape), 8 * _TERMS_PER_BLOCK) or kernel.extent(AxisKind.REDUCED) == 1
+    is_narrow = at_most(kernel.extent(AxisKind.PARALLEL), _FEW_RESULTS)
+    return is_narrow and not is_small and not kernel.axes(AxisKind.SERIAL)
+
+
+def in_two_stages(kernel: Kernel) -> TwoStages:
     kernel = kernel.normalised()
-    reduced, parallel = kernel.axes(AxisKind.REDUCED), kernel.axes(AxisKind.PARALLEL)
-    results, is_small = kernel.extent(AxisKind.PARALLEL), at_most(product(kernel.shape), 8 * _TERMS_PER_BLOCK)
-    if not reduced or is_small or not at_most(results, _FEW_RESULTS) or kernel.axes(AxisKind.SERIAL):
-        return None
-    length, part = kernel.shape[reduced[0]], Variable()
-    parts = maximum(
-        minimum(ceil_divide(product(kernel.shape), _TERMS_PER_BLOCK), minimum(length, _MAX_PARTS)), 1
+    axis, parallel, origin = (
+        _longest(kernel, kernel.axes(AxisKind.REDUCED)),
+        kernel.axes(AxisKind.PARALLEL),
+        kernel.origins[0],
     )
-    shape = tuple(size if axis in parallel else 1 for axis, size in enumerate(kernel.shape))
-    strides = tuple(n if axis in parallel else 0 for axis, n in enumerate(row_major(shape)))
-    stores, buffers, rest = list(kernel.stores), [], []
-    for at, store in enumerate(kernel.stores):
-        if isinstance(store, ReduceStore):
-            target, origin = store.access, kernel.origins[0]
-            buffers.append(
-                Buffer(working_dtype(target.source.dtype), (parts, *shape), "partial results", origin)
-            )
-            stores[at] = replace(store, access=Access(buffers[-1], part.size * results, strides))
-            folded = View(target.source, target.offset, shape, target.strides)
-            rest.append(kernels.reduce_rows(buffers[-1].whole(), folded, store.kind, origin))
-    cut = Cut.of(length, ceil_divide(length, parts), part.size, parts)
-    piece, out = Piece(replace(kernel, stores=tuple(stores)), {reduced[0]: cut}), Writer()
-    with _function(out, piece.kernel, own=[part]) as arguments:
-        out.line(f"const i64 {out.bind(part)} = blockIdx.x;")
-        Points(out, piece.local(), Threads(MAX_THREADS), piece.limits).write()
-    return Partial(CudaKernel(out.text(), arguments, parts, MAX_THREADS), buffers, rest)
+    wanted = ceil_divide(product(kernel.shape), _TERMS_PER_BLOCK)
+    count = maximum(minimum(wanted, minimum(kernel.shape[axis], _MAX_PARTS)), 1)
+    shape = tuple(size if at in parallel else 1 for at, size in enumerate(kernel.shape))
+    strides = tuple(n if at in parallel else 0 for at, n in enumerate(row_major(shape)))
+    partials = {
+        store: Buffer(compute_dtype(store.access.source.dtype), (count, *shape), "partial results", origin)
+        for store in kernel.stores
+        if isinstance(store, ReduceStore)
+    }
+
+    def storing_partials(part: Size) -> Kernel:
+        stores = (
+            replace(x, access=Access(partials[x], part * product(shape), strides))
+            if isinstance(x, ReduceStore)
+            else x
+            for x in kernel.stores
+        )
+        return replace(kernel, stores=tuple(stores))
+
+    rest = [
+        kernels.reduce_rows(
+            buffer.whole(), View(x.access.source, x.access.offset, shape, x.access.strides), x.kind, origin
+        )
+        for x, buffer in partials.items()
+    ]
+    return TwoStages(
+        _pointwise(kernel, parts=_Parts(axis, count, storing_partials)), list(partials.values()), rest
+    )
 
 
-def _write_product(out: Writer, work: Product) -> tuple[Size, int]:
+def _tiled(work: Product) -> CudaKernel:
+    """A block for each tile of the result. The code is in ``product.cuh``."""
     *batch, m, n = work.result.shape
     # A step's product has few rows. Small tiles give it enough blocks to fill the device.
-    is_small = at_most(m, 128) or at_most(n, 32)
-    tile = 16 if is_small else 64
+    tile, side = (16, 8) if at_most(m, 128) or at_most(n, 32) else (64, 16)
     if work.a.source.dtype == FLOAT16:
-        function, threads = f"se_half_product_tile<{tile}>", tile * 2
+        routine, threads = ir.Routine("half_product_tile", constants=(tile,)), tile * 2
     else:
-        side = 8 if is_small else 16
-        function, threads = (
-            f"se_product_tile<{memory_type(work.a.source.dtype)}, {side}, {tile // side}>",
-            side**2,
-        )
+        routine, threads = ir.Routine("product_tile", constants=(side, tile // side)), side**2
     grid = (*batch, ceil_divide(m, tile), ceil_divide(n, tile))
-    names = [f"i{axis}" for axis in range(len(grid))]
-    out.define([*sizes_of(work), *grid])
-
-    def matrix(view: View) -> str:
-        terms = [out.pointer(view.buffer), out.size(view.offset)]
-        terms += [
-            f"{name}*{out.size(stride)}" for name, stride in zip(names, view.strides[:-2], strict=False)
-        ]
-        return f"{{{' + '.join(terms)}, {out.size(view.strides[-2])}, {out.size(view.strides[-1])}}}"
-
-    with out.braces(f"for (i64 tile = blockIdx.x; tile < {out.size(product(grid))}; tile += gridDim.x)"):
-        unravel(out, "tile", names, grid)
-        arguments = [*map(out.size, (m, n, work.a.shape[-1])), *map(matrix, (work.a, work.b, work.result))]
-        out.line(f"{function}({', '.join([*arguments, *names[-2:]])});")
-    return product(grid), threads
+    mesh = Mesh([*(Dimension(blocks, 1) for blocks in grid), Dimension(1, threads)])
+    *items, row, column, _ = mesh.block_at
+    arguments: list[ir.Argument] = [m, n, work.a.shape[-1], row, column]
+    for view in (work.a, work.b, work.result):
+        skipped = total(item * stride for item, stride in zip(items, view.strides, strict=False))
+        arguments += [ir.Address(view.buffer, view.offset + skipped), *view.strides[-2:]]
+    return CudaKernel(mesh.function((ir.Call(routine, tuple(arguments)),)), mesh.blocks, threads)

@@ -4,6 +4,25 @@
  * Slabs of both operands pass through shared memory, DEPTH deep.
  */
 
+/* Add to a 16 x 8 tile of sums the product over a depth of 32, on tensor cores.
+ *
+ * With group = lane / 4, a lane holds 8 elements of the left operand's rows `group` and `group + 8`,
+ * and those at the same depths of the right operand's column `group`. The instruction would number
+ * their depths otherwise, but a sum has no order. sums[i] is at row group + i / 2 * 8, column lane % 4 * 2 + i % 2.
+ */
+SE_INLINE void se_mma(float (&sums)[4], uint4 top, uint4 bottom, uint4 column) {
+#if __CUDA_ARCH__ >= 800
+    const u32 halves[2][6] = {{top.x, bottom.x, top.y, bottom.y, column.x, column.y},
+                              {top.z, bottom.z, top.w, bottom.w, column.z, column.w}};
+#pragma unroll
+    for (const auto &r : halves)
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                     : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(r[4]), "r"(r[5]));
+#endif
+}
+
 template <typename T> struct se_matrix {
     T *data;
     i64 row_stride, column_stride;
@@ -22,12 +41,14 @@ SE_INLINE void se_stage(se_matrix<T> from, i64 first, i64 rows, i64 depth, i64 k
     }
 }
 
-template <typename T, int SIDE, int REACH>
-SE_INLINE void se_product_tile(i64 m, i64 n, i64 k, se_matrix<T> a, se_matrix<T> b, se_matrix<T> c, i64 tile_row,
-                               i64 tile_column) {
+/* Each operand comes as its first element and two strides. */
+#define SE_OPERANDS(T, SUM) T *a0, i64 a1, i64 a2, T *b0, i64 b1, i64 b2, SUM *c0, i64 c1, i64 c2
+
+template <int SIDE, int REACH, typename T>
+SE_INLINE void se_product_tile(i64 m, i64 n, i64 k, i64 tile_row, i64 tile_column, SE_OPERANDS(T, T)) {
+    const se_matrix<T> a = {a0, a1, a2}, b_transposed = {b0, b2, b1}, c = {c0, c1, c2};
     constexpr int TILE = SIDE * REACH, DEPTH = 16;
     __shared__ T left[DEPTH][TILE + 1], right[DEPTH][TILE + 1]; /* padded against bank conflicts */
-    const se_matrix<T> b_transposed = {b.data, b.column_stride, b.row_stride};
     const int x = threadIdx.x % SIDE, y = threadIdx.x / SIDE;
     T sums[REACH][REACH] = {};
     for (i64 depth = 0; depth < k; depth += DEPTH) {
@@ -54,11 +75,11 @@ SE_INLINE void se_product_tile(i64 m, i64 n, i64 k, se_matrix<T> a, se_matrix<T>
 
 /* The same for float16 operands, on tensor cores. Each warp has 16 rows of the tile. */
 template <int TILE>
-SE_INLINE void se_half_product_tile(i64 m, i64 n, i64 k, se_matrix<u16> a, se_matrix<u16> b, se_matrix<f32> c,
-                                    i64 tile_row, i64 tile_column) {
+SE_INLINE void se_half_product_tile(i64 m, i64 n, i64 k, i64 tile_row, i64 tile_column, SE_OPERANDS(u16, f32)) {
+    const se_matrix<u16> a = {a0, a1, a2}, b_transposed = {b0, b2, b1};
+    const se_matrix<f32> c = {c0, c1, c2};
     constexpr int THREADS = 2 * TILE, DEPTH = 32;
     __shared__ __align__(16) u16 left[TILE][DEPTH], right[TILE][DEPTH];
-    const se_matrix<u16> b_transposed = {b.data, b.column_stride, b.row_stride};
     const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4, top = threadIdx.x / 32 * 16 + group;
     const auto eight = [=](const u16 *line) { return *(const uint4 *)(line + member * 8); };
     float sums[TILE / 8][4] = {};

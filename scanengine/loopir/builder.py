@@ -88,6 +88,8 @@ class Builder:
             return
         with self._inside(lambda body: If(condition, body)):
             yield
+        if condition == 0:
+            self._statements.pop()
 
     def group(self) -> AbstractContextManager[None]:
         return self._inside(Group)

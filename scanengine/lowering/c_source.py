@@ -1,4 +1,4 @@
-"""The C that both devices share: types, sizes, and a kernel's scalar instructions.
+"""The C that both devices share: types, numbers, sizes and scalar functions.
 
 Every identifier is made from a counter. Nothing that a user wrote enters the source.
 """
@@ -12,23 +12,10 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 
-import numpy as np
-
 from scanengine.graph.node import Array, DType
-from scanengine.graph.sizes import Atom, Formula, Size, at_most, formulas_in, leaves, spell, terms_of
-from scanengine.lowering.kernel import (
-    Access,
-    Accumulate,
-    Apply,
-    Kernel,
-    Load,
-    PrefixStore,
-    ReduceStore,
-    Store,
-)
-from scanengine.lowering.views import Buffer, Counting, Literal, Variable
+from scanengine.graph.sizes import Atom, Formula, Size, formulas_in, leaves, spell, terms_of
+from scanengine.lowering.views import Buffer, Variable
 from scanengine.ops.elementwise import FLOAT16, working_dtype
-from scanengine.ops.reduce import COMBINERS, identity_of
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 _FORMULAS = {
@@ -43,7 +30,7 @@ _FORMULAS = {
 _INT64_MAX = 2**63 - 1
 
 
-def _may_overflow(size: Size) -> bool:
+def may_overflow(size: Size) -> bool:
     """Whether `size` comes of int64 data. One with a kernel's counter is a position, and so is in range."""
     atoms = leaves([size])
     has_data = any(atom.bounds[0] < -(2**31) for atom in atoms)
@@ -125,7 +112,7 @@ class Writer:
         """Compute the formulas in `sizes` that have no name yet."""
         for formula in formulas_in(sizes, skip=self._names.__contains__):
             self._formulas.append(formula)
-            expression = self._formula(formula)
+            expression = self.formula(formula)
             self.line(f"const {self.type_of(formula)} {self.bind(formula)} = {expression};")
 
     def forget_formulas(self, changed: Collection[Atom] | None = None) -> None:
@@ -136,7 +123,7 @@ class Writer:
             for formula in stale:
                 names.pop(formula, None)
 
-    def _formula(self, formula: Formula) -> str:
+    def formula(self, formula: Formula) -> str:
         arguments = [self.size(each) for each in formula.arguments]
         if formula.kind == "broadcast":
             return "".join(f"{each} != 1 ? {each} : " for each in arguments) + "1"
@@ -144,7 +131,7 @@ class Writer:
 
     def size(self, size: Size) -> str:
         """`size`, whose formulas have been defined, as an operand."""
-        if _may_overflow(size):
+        if may_overflow(size):
             terms = (self._term(*term) for term in terms_of(size))
             return functools.reduce("se_add_sizes({}, {})".format, terms)
         text = spell(size, self.name)
@@ -163,113 +150,7 @@ class Writer:
         return f"{self.pointer(buffer)}[{self.size(index)}]"
 
 
-class KernelBody:
-    """Writes one kernel's instructions and stores, inside loops that name the axes ``i0``, ``i1``, ..."""
-
-    def __init__(self, kernel: Kernel, writer: Writer) -> None:
-        self.kernel = kernel
-        self._writer = writer
-        self.totals = {
-            f"t{at}": s for at, s in enumerate(kernel.stores) if isinstance(s, ReduceStore | PrefixStore)
-        }
-        """The stores that combine many points, by the name of the variable that they do it in."""
-        self._pending = dict(enumerate(kernel.dependences()))
-        self._as_stored: dict[int, str] = {}
-        """For float16 values: their bits, by a shorter way than converting the value back."""
-
-    def compute(self, axes: Iterable[int]) -> None:
-        """Write the instructions not yet written that change along no axes but `axes`."""
-        axes = frozenset(axes)
-        for at in [at for at, needed in self._pending.items() if needed <= axes]:
-            del self._pending[at]
-            instruction = self.kernel.instructions[at]
-            if isinstance(instruction, Load):
-                value = self._load(at, instruction)
-            else:
-                value = self._rounded(at, self._apply(instruction), instruction.dtype)
-            self._writer.line(f"const {value_type(instruction.dtype)} v{at} = {value};")
-
-    def _load(self, at: int, load: Load) -> str:
-        match load.access.source:
-            case Literal(dtype, bits):
-                value = number(np.frombuffer(bits, dtype))
-            case Counting():
-                value = self._index(load.access)
-            case _:
-                value = self.element(load.access)
-        exists = self.exists(load.access)
-        value = f"({exists} ? {value} : 0)" if exists else value
-        if not isinstance(load.access.source, Buffer):
-            return value
-        if load.dtype == FLOAT16:
-            self._writer.line(f"const u16 half{at} = {value};")
-            value = self._as_stored[at] = f"half{at}"
-        return from_memory(value, load.dtype)
-
-    def _rounded(self, at: int, expression: str, dtype: DType) -> str:
-        if dtype != FLOAT16:
-            return expression
-        self._writer.line(f"const f32 exact{at} = {expression};")
-        self._as_stored[at] = to_memory(f"exact{at}", dtype)
-        return f"SE_ROUND_TO_HALF(exact{at})"
-
-    def _apply(self, instruction: Apply) -> str:
-        operands = [f"v{operand}" for operand in instruction.operands]
-        given, wanted = self.kernel.instructions[instruction.operands[-1]].dtype, instruction.dtype
-        if instruction.function == "cast":
-            return converted(operands[0], given, wanted)
-        return call(instruction.function, given, *operands)
-
-    def _index(self, access: Access) -> str:
-        size = self._writer.size
-        terms = [size(access.offset)] if access.offset != 0 else []
-        terms += [f"se_position(v{at}, {size(n)})*{size(stride)}" for at, n, stride in access.lookups]
-        terms += [
-            f"i{axis}" if n == 1 else f"i{axis}*{size(n)}" for axis, n in enumerate(access.strides) if n != 0
-        ]
-        return " + ".join(terms) or "0"
-
-    def element(self, access: Access) -> str:
-        assert isinstance(access.source, Buffer)
-        return f"{self._writer.pointer(access.source)}[{self._index(access)}]"
-
-    def exists(self, access: Access) -> str:
-        """The condition for an indexed array not to be empty, if that is in doubt."""
-        return " && ".join(f"{self._writer.size(n)} > 0" for _, n, _ in access.lookups if not at_most(1, n))
-
-    def write(self, store: Store, value: str | None = None) -> None:
-        """Store `value`, or by default the store's own instruction."""
-        dtype, element = store.access.source.dtype, self.element(store.access)
-        if isinstance(store, Accumulate):
-            stored = to_memory(
-                call("add", dtype, from_memory(element, dtype), f"v{store.instruction}"), dtype
-            )
-        elif value is None and dtype == FLOAT16 and store.instruction in self._as_stored:
-            stored = self._as_stored[store.instruction]
-        else:
-            stored = to_memory(value or f"v{store.instruction}", dtype)
-        exists = self.exists(store.access)
-        self._writer.line(f"{f'if ({exists}) ' if exists else ''}{element} = {stored};")
-
-
 def from_memory(element: str, dtype: DType) -> str:
     if dtype.kind == "b":
         return f"({element} != 0)"
     return f"se_from_half({element})" if dtype == FLOAT16 else element
-
-
-def to_memory(value: str, dtype: DType) -> str:
-    return f"se_to_half({value})" if dtype == FLOAT16 else value
-
-
-def _kind(store: Store) -> str:
-    return store.kind if isinstance(store, ReduceStore) else "sum"
-
-
-def identity(store: Store) -> str:
-    return number(identity_of(_kind(store), store.access.source.dtype))
-
-
-def combined(store: Store, total: str, term: str) -> str:
-    """The statement that folds `term` into `total`."""
-    return f"{total} = {call(COMBINERS[_kind(store)], store.access.source.dtype, total, term)};"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scanengine.graph.node import Node, Value, scalars_in
-from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.sizes import Shape
 from scanengine.lowering.schedule import VIEWS, without_ones
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.gather import Gather, Scatter
@@ -21,19 +21,6 @@ def batch_axes(loop: Scan) -> Shape:
     while count < len(axes) and _private_values(loop, axes[: count + 1]):
         count += 1
     return axes[:count]
-
-
-def batch_rows(loop: Scan, batch: Shape) -> Size | None:
-    """The length of the first axis, if it is one of `batch` and the steps index no state by it."""
-    private = _private_values(loop, batch[:1]) if batch else set()
-    is_looked_up = any(x.op == Gather(0) and x.inputs[0] in private for x in private)
-    lengths = {x.shape[0] for x in private}
-    is_scattered = any(isinstance(x.op, Scatter) for x in private)
-    return (
-        lengths.pop()
-        if len(lengths) == 1 and 1 not in lengths and not (is_looked_up or is_scattered)
-        else None
-    )
 
 
 def _private_values(loop: Scan, batch: Shape) -> set[Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from scanengine.graph.node import DType
 from scanengine.graph.origin import Origin
@@ -131,7 +131,7 @@ class Kernel:
         costs = (cost_of_function(x.function) if isinstance(x, Apply) else 1 for x in self.instructions)
         return product(self.shape) * (sum(costs) + len(self.stores))
 
-    def with_accesses(self, change: Callable[[Access], Access]) -> Kernel:
+    def with_accesses(self, change: Callable[[Access], Access]) -> Self:
         return replace(
             self,
             instructions=tuple(

@@ -20,6 +20,7 @@ from scanengine.lowering.kernel import (
     Store,
     Write,
 )
+from scanengine.lowering.program import Product
 from scanengine.lowering.schedule import Task, full_shape
 from scanengine.lowering.views import Counting, View
 from scanengine.ops.elementwise import Elementwise
@@ -169,3 +170,17 @@ def scatter(node: Node, view_of: ViewOf, target: View) -> Kernel:
     may_meet = [axis <= each < axis + rank and strides[each] == 0 for each in range(part.ndim)]
     kinds = tuple(AxisKind.SERIAL if each else AxisKind.PARALLEL for each in may_meet)
     return Kernel(part.shape, kinds, (*loads, Load(_access(view_of(part)))), (store,), (node.origin,))
+
+
+def of_product(product: Product) -> Kernel:
+    """On the axes ``[..., rows, columns, depth]``."""
+    a, b, c = product.a, product.b, product.result
+    left = Access(a.source, a.offset, (*a.strides[:-1], 0, a.strides[-1]))
+    right = Access(b.source, b.offset, (*b.strides[:-2], 0, b.strides[-1], b.strides[-2]))
+    return Kernel(
+        product.shape,
+        (*[AxisKind.PARALLEL] * len(c.shape), AxisKind.REDUCED),
+        (Load(left), Load(right), Apply("multiply", c.source.dtype, (0, 1))),
+        (ReduceStore(2, Access(c.source, c.offset, (*c.strides, 0)), "sum"),),
+        (product.origin,),
+    )

@@ -20,7 +20,7 @@ from scanengine.graph.sizes import (
     select,
 )
 from scanengine.lowering.block import SMALL_STATE, Block
-from scanengine.lowering.independence import batch_axes, batch_rows
+from scanengine.lowering.independence import batch_axes
 from scanengine.lowering.program import Assign, Carried, If, Loop, Reserve, Statement, assigned_in, flattened
 from scanengine.lowering.views import Buffer, Source, Variable, View, of_size
 from scanengine.ops.leaves import Undefined
@@ -189,10 +189,7 @@ class _LoopLowering:
             self.outside.emit(Reserve(buffer))
         title = ("backward " if origin.backward else "") + loop.label
         batch = batch_axes(loop) if loop.stop is None else ()
-        rows = batch_rows(loop, batch) if loop.stop is None else None
-        return Loop(
-            step, loop.length, body, origin, title, loop.reverse, 0, scratch, rows, batch, loop.is_gradient
-        )
+        return Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, batch, loop.is_gradient)
 
     def _emit(self, steps: Loop) -> None:
         if self.loop.stop is not None:

@@ -59,8 +59,13 @@ class Product:
     """Whether it is so small that a step does it itself. The rows of `b` are then contiguous."""
 
     @property
+    def shape(self) -> Shape:
+        """``[..., rows, columns, depth]``"""
+        return (*self.result.shape, self.a.shape[-1])
+
+    @property
     def work(self) -> Size:
-        return product(self.result.shape) * self.a.shape[-1]
+        return product(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,10 +123,11 @@ class Loop:
     stop: Size = 0
     scratch: Sequence[Buffer] = ()
     """The buffers whose contents no step passes on."""
-    rows: Size | None = None
-    """If set, the first axis of all the body's work has this length, and its positions never meet."""
     batch: Shape = ()
-    """The same for as many leading axes as it holds for. Axes of 1 are left out, and may come anywhere."""
+    """The leading axes of all the body's work, as far as batch items are independent along them.
+
+    Axes of 1 are left out, and may come anywhere.
+    """
     is_gradient: bool = False
     """Whether it may flush subnormal numbers to zero."""
     first: Size = 0
@@ -189,7 +195,7 @@ def sizes_of(statement: Statement) -> Shape:
         case If():
             return (statement.condition,)
         case Loop():
-            return (statement.count, statement.stop, statement.first, statement.rows or 0)
+            return (statement.count, statement.stop, statement.first)
     return tuple(size for view in views_of(statement) for size in (view.offset, *view.shape, *view.strides))
 
 

@@ -63,7 +63,8 @@ def test_training_matches_the_reference(cell, schedule):
         for arguments in map(workload.arguments, (3, 8)):
             assert_close(f(*arguments), reference(*arguments))
             launches.append(f.stats.launches)
-    assert schedules(f, *arguments) == [schedule] * 2
+    never_meets = (cell, schedule) == ("garch", "cooperative")  # the series of a batch are independent
+    assert schedules(f, *arguments) == ["rows" if never_meets else schedule] * 2
     assert (launches[0] == launches[1]) == (schedule != "launches")
 
 
@@ -145,13 +146,13 @@ def test_a_branch_is_taken_by_every_block(schedule):
 
 @pytest.mark.parametrize("schedule", IN_ONE_KERNEL)
 def test_state_passes_from_one_range_of_steps_to_the_next(schedule, monkeypatch):
-    monkeypatch.setattr("scanengine.gpu.schedules._RANGE_CYCLES", 1)
+    monkeypatch.setattr("scanengine.gpu.schedules.MOST_RANGE_STEPS", 7)
     x, h0, u = recurrence(12, batch=6)
     (hs, _), _ = se.scan(lambda x_t, h, c: [T.tanh(h @ u + c), c / 2 + x_t], [x], [h0, h0])
-    f = compare([x, h0], [hs[-1]], schedule, (normal(256, 6, 12), normal(6, 12)))
+    f = compare([x, h0], [hs[-1]], schedule, (normal(7, 6, 12), normal(6, 12)))
     in_one_range = f.stats.launches
     compare_to = se.function([x, h0], [hs[-1]], device="reference")
-    assert_close(f(normal(515, 6, 12), normal(6, 12)), compare_to(normal(515, 6, 12), normal(6, 12)))
+    assert_close(f(normal(17, 6, 12), normal(6, 12)), compare_to(normal(17, 6, 12), normal(6, 12)))
     assert f.stats.launches == in_one_range + 2
 
 
@@ -174,16 +175,22 @@ def test_the_driver_sees_as_many_launches_however_long_the_loop():
     assert seen[0] == seen[1]
 
 
-def test_a_loop_too_large_for_one_block_falls_to_launches_at_run_time():
+def test_a_loop_is_planned_for_the_sizes_of_the_call():
     x = T.matrix()
     ys, _ = se.scan(lambda x_t, total: total / 2 + x_t - total.mean(), [x], [T.zeros_like(x[0])])
     f, reference = (se.function([x], [ys], device=device) for device in ("cuda", "reference"))
-    launches = {}
-    for shape in [(2, 5), (2, 6), (3, 6), (1, 200_000), (2, 200_000)]:
+    for shape, schedule in {(2, 5): "rows", (3, 6): "rows", (2, 100_000): "cooperative"}.items():
         assert_close(f(normal(*shape)), reference(normal(*shape)))
-        launches[shape] = f.stats.launches
-    assert launches[2, 6] == launches[3, 6]
-    assert launches[1, 200_000] < launches[2, 200_000]
+        assert schedules(f, normal(*shape)) == [schedule]
+
+
+def test_any_sizes_are_served_once_many_have_been_planned_for(monkeypatch):
+    monkeypatch.setattr("scanengine.gpu.backend._MOST_PLANS", 1)
+    x = T.tensor(shape=("T", "B", "H"))
+    ys, _ = se.scan(lambda x_t, h: h / 2 + x_t - h.mean(-1, keepdims=True), [x], [T.zeros_like(x[0])])
+    f, reference = (se.function([x], [ys], device=device) for device in ("cuda", "reference"))
+    for shape in [(3, 20, 20), (3, 2, 5), (3, 70, 3), (2, 3, 300), (2, 0, 40)]:
+        assert_close(f(normal(*shape)), reference(normal(*shape)))
 
 
 @contextlib.contextmanager
@@ -197,21 +204,19 @@ def limited(**limits):
 
 
 @pytest.mark.parametrize(
-    ("limits", "expected"),
+    ("hidden", "limits", "expected"),
     [
-        ({}, "^rows: .* bytes in shared memory"),
-        (
-            {"shared_bytes": 12_000},
-            "^cooperative: .* 1 grid barrier.*rows: the weights do not fit the 12,000 bytes",
-        ),
-        ({"shared_bytes": 12_000, "multiprocessors": 1}, "^launches: .*the weights do not fit 1 blocks"),
+        (128, {}, "^rows: .* bytes of shared memory"),
+        (256, {}, "^cooperative: .* 1 grid barrier"),
+        (256, {"multiprocessors": 1}, "^launches: .*the weights do not fit 1 blocks"),
     ],
 )
-def test_the_choice_follows_the_limits_of_the_device(limits, expected):
-    x, h0, u = recurrence(64, batch=2)
+def test_the_choice_follows_the_limits_of_the_device(hidden, limits, expected):
+    x, h0, u = recurrence(hidden, batch=2)
     hs, _ = se.scan(lambda x_t, h: T.tanh(x_t + h @ u), [x], [h0])
     with limited(**limits):
-        [strategy] = strategies(se.function([x, h0], hs, device="cuda"), normal(3, 2, 64), normal(2, 64))
+        f = se.function([x, h0], hs, device="cuda")
+        [strategy] = strategies(f, normal(3, 2, hidden), normal(2, hidden))
     assert re.search(expected, strategy)
 
 
@@ -260,14 +265,14 @@ def test_the_host_waits_only_when_it_has_queued_much_work(monkeypatch, steps):
 
 
 @pytest.mark.usefixtures("stand_in")
-@pytest.mark.parametrize(("weakened", "memory"), [("team.wait();", "global"), ("__syncthreads();", "shared")])
+@pytest.mark.parametrize(("weakened", "memory"), [("GRID", "global"), ("BLOCK", "shared")])
 def test_a_missing_barrier_would_be_noticed(weakened, memory, run_python):
     source = f"""
-from scanengine.gpu.persistent import StepsKernel
+from scanengine.gpu.persistent import barriers
 from scanengine.gpu.schedules import only
 from tests.gpu.cells import Workload
-write, weaker = StepsKernel.write, {{"team.wait();": "__syncthreads();"}}.get("{weakened}", "")
-StepsKernel.write = lambda *given: (k := write(*given))._replace(text=k.text.replace("{weakened}", weaker))
+between, Barrier = barriers._between, barriers.Barrier
+barriers._between = lambda *uses: Barrier((needed := between(*uses)) - (needed is Barrier.{weakened}))
 workload = Workload("gru", hidden=22, batch=5)
 try:
     with only("cooperative"):

@@ -141,6 +141,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
       switch (attribute) {
         case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return max_threads(function);
         case CU_FUNC_ATTRIBUTE_NUM_REGS: return function.kernel->hardware_registers;
+        case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: return function.kernel->hardware_stack_bytes;
         case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return function.kernel->shared_bytes;
         case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return function.max_dynamic_shared;
         default: refuse("function attribute " + std::to_string(attribute));

@@ -41,6 +41,7 @@ void load(Module& module, const void* bytes) {
   }
   for (Kernel& kernel : program->kernels) {
     kernel.hardware_registers = image.registers.at(kernel.name);
+    kernel.hardware_stack_bytes = image.stack_bytes[kernel.name];
     int max_dynamic_shared = limits::shared_per_block - int(kernel.shared_bytes);
     module.functions[kernel.name] =
         driver().functions.add({module.owner, {program, &kernel}, max_dynamic_shared});

@@ -80,6 +80,7 @@ struct Kernel {
   u32 local_bytes = 0;
   u32 rows = 0;                // virtual registers
   u32 hardware_registers = 0;  // per thread on a GPU, which occupancy depends on
+  u32 hardware_stack_bytes = 0;
   u32 max_threads = 0;
 };
 

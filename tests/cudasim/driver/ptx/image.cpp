@@ -38,22 +38,25 @@ class Cubin {
     return {};
   }
 
+  std::map<std::string, u32> registers() const { return by_kernel(0x2f); }
+  std::map<std::string, u32> stack_bytes() const { return by_kernel(0x12); }
+
+ private:
   // .nv.info is a list of records: a format, an attribute, then a 16-bit value or payload size.
-  std::map<std::string, u32> registers() const {
-    constexpr char with_payload = 4, register_count = 0x2f;
+  std::map<std::string, u32> by_kernel(char attribute) const {
+    constexpr char with_payload = 4;
     std::map<std::string, u32> counts;
     std::string_view records = section(".nv.info"), symbols = section(".symtab"), names = section(".strtab");
     for (size_t at = 0; at + 4 <= records.size();) {
       const char* record = &records[at];
       at += 4 + (record[0] == with_payload ? read_at<u16>(record + 2) : 0);
-      if (record[1] != register_count) continue;
+      if (record[1] != attribute) continue;
       auto symbol = read_at<Elf64_Sym>(&symbols.at(read_at<u32>(record + 4) * sizeof(Elf64_Sym)));
       counts[&names.at(symbol.st_name)] = read_at<u32>(record + 8);
     }
     return counts;
   }
 
- private:
   Elf64_Shdr section_header(int index) const {
     return read_at<Elf64_Shdr>(bytes + header.e_shoff + index * header.e_shentsize);
   }
@@ -114,7 +117,7 @@ Image read_cubin(const Cubin& cubin) {
   std::string ptx(cubin.section(".nv_debug_ptx_txt"));
   if (ptx.empty()) refuse("a cubin that holds no PTX; compile it with -lineinfo");
   std::replace(ptx.begin(), ptx.end(), '\0', '\n');
-  return {ptx, cubin.registers()};
+  return {ptx, cubin.registers(), cubin.stack_bytes()};
 }
 
 }  // namespace
@@ -124,7 +127,9 @@ Image read_image(const void* bytes) {
   if (strncmp(text, ELFMAG, SELFMAG) == 0) return read_cubin(Cubin(text));
   if (strncmp(text, "\x50\xed\x55\xba", 4) == 0) refuse("a fat binary; load a cubin or PTX");
   require(strstr(text, ".version"), "the image is neither a cubin nor PTX", CUDA_ERROR_INVALID_IMAGE);
-  return {text, Cubin(assemble(text).c_str()).registers()};
+  std::string assembled = assemble(text);
+  Cubin cubin(assembled.c_str());
+  return {text, cubin.registers(), cubin.stack_bytes()};
 }
 
 }  // namespace cudasim

@@ -9,6 +9,7 @@ namespace cudasim {
 struct Image {
   std::string ptx;
   std::map<std::string, u32> registers;  // by kernel, as NVIDIA's assembler allotted them
+  std::map<std::string, u32> stack_bytes;
 };
 
 Image read_image(const void* bytes);

@@ -1,0 +1,1 @@
+"""A whole loop as one kernel. ``plan.py`` has the stages in order."""

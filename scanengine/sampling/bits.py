@@ -15,7 +15,7 @@ import numpy as np
 from scanengine.graph.dtypes import DTYPES, INDEX, DType
 from scanengine.graph.node import Value
 from scanengine.graph.sizes import Shape, product
-from scanengine.ops.elementwise import add, cast, elementwise, multiply
+from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import constant, iota
 from scanengine.ops.movement import reshape
 
@@ -32,6 +32,17 @@ def _mix(word: Value) -> Value:
     return folded(word, 31)
 
 
+def _halves(word: Value) -> tuple[Value, Value]:
+    return elementwise("right_shift", word, 32), elementwise("and", word, 2**32 - 1)
+
+
+def _high_product(a: Value, b: Value) -> Value:
+    """The upper word of the product of two."""
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    carried, kept = _halves(add(multiply(a_high, b_low), _halves(multiply(a_low, b_low))[0]))
+    return add(add(multiply(a_high, b_high), carried), _halves(add(multiply(a_low, b_high), kept))[0])
+
+
 @dataclass(frozen=True)
 class Key:
     word: Value
@@ -45,10 +56,26 @@ class Key:
         """A key that is independent of this one's other children."""
         return Key(self._outputs(constant(number, WORD) if isinstance(number, int) else number))
 
+    def words(self, shape: Shape) -> Value:
+        return self._outputs(reshape(iota(product(shape)), shape))
+
+    def up_to(self, shape: Shape, last: Value) -> Value:
+        """Uniform words from 0 to `last`: a fraction of 128 bits is scaled, so no bias can be seen."""
+        count, upper, lower = (
+            elementwise("add", last, 1),
+            self.child(0).words(shape),
+            self.child(1).words(shape),
+        )
+        middle = multiply(count, upper)
+        carry = elementwise("less", add(middle, _high_product(count, lower)), middle)
+        return where(
+            elementwise("equal", count, 0), upper, add(_high_product(count, upper), cast(carry, WORD))
+        )
+
     def integers(self, shape: Shape, bits: int) -> Value:
         """Uniform in ``[0, 2**bits)``. They are signed, which hardware turns into floats faster."""
-        words = self._outputs(reshape(iota(product(shape)), shape))
-        return cast(elementwise("right_shift", words, 64 - bits), np.dtype("int32") if bits < 32 else INDEX)
+        high = elementwise("right_shift", self.words(shape), 64 - bits)
+        return cast(high, np.dtype("int32") if bits < 32 else INDEX)
 
     def fractions(self, shape: Shape, dtype: DType) -> Value:
         """Uniform in ``[0, 1)``, on the finest grid that `dtype` holds exactly."""

@@ -1,4 +1,4 @@
-"""Exact binomial and multinomial draws, at a cost that does not grow with the number of trials.
+"""Exact binomial, multinomial and Poisson draws, at a cost that does not grow with the number of trials.
 
 Every argument has the shape of the result already, and probabilities are float64.
 """
@@ -6,43 +6,16 @@ Every argument has the shape of the result already, and probabilities are float6
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-
-import numpy as np
 
 from scanengine import tensor as T
-from scanengine.graph.tracing import traced_loops
-from scanengine.loops.protocol import until
 from scanengine.loops.scan import scan
 from scanengine.sampling.bits import Key
+from scanengine.sampling.continuous import exponential
+from scanengine.sampling.rounds import by_rejection, fractions_like, in_rounds, this_step
 from scanengine.tensor import TensorVariable
 
 _FEW_SUCCESSES = 10
-"""Below this mean, successes are counted one by one. The rejection method holds from it on."""
-_MAX_ROUNDS = 1000
-"""Rounds end when every element is done. The chance that one needs this many is below 1e-300."""
-
-Round = Callable[..., tuple[list[TensorVariable], TensorVariable]]
-
-
-def fractions_like(key: Key, like: TensorVariable) -> TensorVariable:
-    return TensorVariable(key.fractions(like._value.shape, np.dtype("float64")))
-
-
-def _this_step(key: Key) -> Key:
-    return key.child(traced_loops()[-1].step)
-
-
-def _in_rounds(advance: Round, key: Key, states: list[TensorVariable]) -> TensorVariable:
-    """The first state, after `advance` has said of every element that it is done."""
-
-    def step(*current: TensorVariable) -> tuple[list[TensorVariable], until]:
-        advanced, is_done = advance(_this_step(key), *current)
-        return advanced, until(is_done.all())
-
-    rows, _ = scan(step, outputs_info=states, n_steps=_MAX_ROUNDS, name="binomial")
-    last: TensorVariable = rows[0][-1]
-    return last
+"""Below this mean, successes are counted one by one. The rejection methods hold from it on."""
 
 
 def _by_waiting(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVariable:
@@ -55,7 +28,7 @@ def _by_waiting(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVariabl
         is_inside = (trials <= n) & (p > 0)
         return [count + is_inside, trials], ~is_inside
 
-    return _in_rounds(advance, key, [T.zeros_like(p), T.zeros_like(p)])
+    return in_rounds("binomial", advance, key, [T.zeros_like(p), T.zeros_like(p)])
 
 
 def _stirling_error(k: TensorVariable) -> TensorVariable:
@@ -68,7 +41,16 @@ def _stirling_error(k: TensorVariable) -> TensorVariable:
     return error
 
 
-def _by_rejection(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVariable:
+def _under_the_hat(
+    key: Key, a: TensorVariable, b: TensorVariable, mean: TensorVariable, offset: float
+) -> tuple[TensorVariable, TensorVariable]:
+    """A count, and a height that is uniform below Hörmann's hat function there."""
+    u, v = fractions_like(key.child(0), mean) - 0.5, fractions_like(key.child(1), mean)
+    margin = 0.5 - abs(u)
+    return T.floor((2 * a / margin + b) * u + mean + offset), v / (a / (margin * margin) + b)
+
+
+def _by_transformed_rejection(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVariable:
     """Transformed rejection: algorithm BTRS of Hörmann (1993), in that paper's letters."""
     deviation, odds, mode = T.sqrt(n * p * (1 - p)), p / (1 - p), T.floor((n + 1) * p)
     b = 1.15 + 2.53 * deviation
@@ -84,17 +66,11 @@ def _by_rejection(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVaria
             - (_stirling_error(k) + _stirling_error(n - k))
         )
 
-    def advance(
-        key: Key, count: TensorVariable, is_done: TensorVariable
-    ) -> tuple[list[TensorVariable], TensorVariable]:
-        u, v = fractions_like(key.child(0), p) - 0.5, fractions_like(key.child(1), p)
-        margin = 0.5 - abs(u)
-        k = T.floor((2 * a / margin + b) * u + n * p + 0.5)
-        is_under = T.log(v * alpha / (a / (margin * margin) + b)) <= log_ratio_to_mode(k)
-        now_done = is_done | (is_under & (k >= 0) & (k <= n))
-        return [T.where(is_done, count, k), now_done], now_done
+    def propose(key: Key) -> tuple[TensorVariable, TensorVariable]:
+        k, height = _under_the_hat(key, a, b, n * p, 0.5)
+        return k, (T.log(height * alpha) <= log_ratio_to_mode(k)) & (k >= 0) & (k <= n)
 
-    return _in_rounds(advance, key, [T.zeros_like(p), ~(n * p >= _FEW_SUCCESSES)])
+    return by_rejection("binomial", propose, key, n * p >= _FEW_SUCCESSES)
 
 
 def binomial(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVariable:
@@ -102,7 +78,7 @@ def binomial(key: Key, n: TensorVariable, p: TensorVariable) -> TensorVariable:
     rarer = T.minimum(p, 1 - p)
     is_few = ~(n * rarer >= _FEW_SUCCESSES)
     few = _by_waiting(key.child(0), T.where(is_few, n, 0), rarer)
-    count = T.where(is_few, few, _by_rejection(key.child(1), n, rarer))
+    count = T.where(is_few, few, _by_transformed_rejection(key.child(1), n, rarer))
     return T.where(p > 0.5, n - count, count)
 
 
@@ -112,8 +88,37 @@ def multinomial(key: Key, n: TensorVariable, weights: TensorVariable) -> TensorV
     shares = T.where(weights > 0, weights / T.cumsum(weights[::-1], 0)[::-1], 0)
 
     def step(share: TensorVariable, left: TensorVariable) -> list[TensorVariable]:
-        count = binomial(_this_step(key), left, share)
+        count = binomial(this_step(key), left, share)
         return [left - count, count]
 
     (_, counts), _ = scan(step, [shares], [n, None], name="multinomial")
     return T.moveaxis(counts, 0, -1)
+
+
+def _arrivals(key: Key, mean: TensorVariable) -> TensorVariable:
+    """Add up exponential waits, until they pass `mean`."""
+
+    def advance(
+        key: Key, count: TensorVariable, time: TensorVariable
+    ) -> tuple[list[TensorVariable], TensorVariable]:
+        time = time + exponential(key, mean._value.shape)
+        return [count + (time < mean), time], ~(time < mean)
+
+    return in_rounds("poisson", advance, key, [T.zeros_like(mean), T.zeros_like(mean)])
+
+
+def poisson(key: Key, mean: TensorVariable) -> TensorVariable:
+    """As float64. A large `mean` takes algorithm PTRS of Hörmann (1993), in that paper's letters."""
+    b = 0.931 + 2.53 * T.sqrt(mean)
+    a = -0.059 + 0.02483 * b
+    inverse_alpha = 1.1239 + 1.1328 / (b - 3.4)
+
+    def propose(key: Key) -> tuple[TensorVariable, TensorVariable]:
+        k, height = _under_the_hat(key, a, b, mean, 0.43)
+        gap = mean - (k + 1)
+        log_mass = k * T.log1p(gap / (k + 1)) - gap - T.log(2 * math.pi * (k + 1)) / 2 - _stirling_error(k)
+        return k, (T.log(height * inverse_alpha) <= log_mass) & (k >= 0)
+
+    is_many = (mean >= _FEW_SUCCESSES) & (mean < math.inf)
+    few = _arrivals(key.child(0), T.where(mean < _FEW_SUCCESSES, mean, 0))
+    return T.where(is_many, by_rejection("poisson", propose, key.child(1), is_many), few)

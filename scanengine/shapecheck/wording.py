@@ -90,8 +90,10 @@ def headline(case: Case) -> str:
             return f"mapped axes of unequal length in {operation}: {first} members and {second}"
         case Code.MAX_STEPS, _, [limit]:
             return f"{operation} has run its max_steps of {limit}, and its condition still holds"
-        case Code.TOO_FEW, [shape], [wanted, _]:
+        case Code.TOO_FEW, [shape], [wanted, _] if axis is not None:
             return f"{operation} cannot take {wanted} of the elements along axis {axis} of {shape}"
+        case Code.TOO_FEW, _, [wanted, count]:
+            return f"{operation} cannot take {wanted} of {count} elements"
         case Code.NOT_FINITE, [shape], [level]:
             return _not_finite(case, "an infinity" if level == "1" else "a NaN", shape)
     against = f": {numbers[0]} against {numbers[1]}" if len(numbers) == 2 else ""

@@ -134,8 +134,8 @@ def private_names_used_by(user):
     return {name for part, _, name in uses() if part == user != part_of(name) and not is_public(name)}
 
 
-def test_nn_uses_only_the_public_interface():
-    assert private_names_used_by("nn") == set()
+def test_nn_uses_only_the_public_interface_and_pytrees():
+    assert private_names_used_by("nn") == {"scanengine.tensor._nests"}
 
 
 @pytest.mark.parametrize("front_end", ["torch"])

@@ -12,6 +12,7 @@ from scanengine.graph.node import DType
 from scanengine.graph.sizes import dim
 from scanengine.ops.leaves import constant, new_input
 from scanengine.shapecheck.data import read_array
+from scanengine.tensor import _nests as nests
 from scanengine.tensor._convert import as_tensor, to_dtype
 from scanengine.tensor._shared import SharedVariable, Storage
 from scanengine.tensor._variable import TensorVariable
@@ -86,7 +87,10 @@ def with_originals(results: Any, stand_ins: list[TensorVariable]) -> Any:
     """`results`, in terms of the shared variables that were passed, so that the caller can update them."""
     originals = {id(x): x._original for x in stand_ins if isinstance(x, _SharedArgument)}
 
-    def restored(x: Any) -> Any:
+    def restored(nest: Any) -> Any:
+        return nests.map_leaves(original, nest, lambda x: isinstance(x, dict))
+
+    def original(x: Any) -> Any:
         if isinstance(x, dict):  # in place, since an optimiser is a dict with state of its own
             items = [(restored(key), restored(item)) for key, item in x.items()]
             if len(dict(items)) < len(items):
@@ -95,8 +99,6 @@ def with_originals(results: Any, stand_ins: list[TensorVariable]) -> Any:
                 )
             x.clear()
             x.update(items)
-        elif isinstance(x, list | tuple):
-            return getattr(x, "_make", type(x))(map(restored, x))
         return originals.get(id(x), x)
 
     return restored(results) if originals else results

@@ -13,7 +13,7 @@ from scanengine.loops.states import as_state
 from scanengine.shapecheck.faults import Code
 from scanengine.tensor import _nests as nests
 from scanengine.tensor._shared import SharedVariable
-from scanengine.tensor._variable import SymbolicShape, TensorVariable
+from scanengine.tensor._variable import TensorVariable
 
 
 def _is_updates(x: Any) -> bool:
@@ -21,33 +21,33 @@ def _is_updates(x: Any) -> bool:
 
 
 def holds_updates(results: Any) -> bool:
-    items = results.values() if isinstance(results, dict) else results
-    return _is_updates(results) or (
-        isinstance(results, dict | list | tuple) and any(map(holds_updates, items))
-    )
+    return nests.holds(results, _is_updates)
 
 
 def _is_pair(x: Any) -> bool:
     return isinstance(x, list | tuple) and len(x) == 2 and isinstance(x[0], SharedVariable)
 
 
+def _is_pairs(x: Any) -> bool:
+    return isinstance(x, list | tuple) and bool(x) and all(map(_is_pair, x))
+
+
 def take_updates(results: Any) -> tuple[Any, Updates]:
     """`results` with None in the place of each mapping of updates, and all those updates."""
     pairs: list[Any] = []
 
-    def without(x: Any) -> Any:
-        if _is_updates(x) or isinstance(x, Updates):
-            pairs.extend(x.items())
-            return None
-        if isinstance(x, dict):
-            return {key: without(item) for key, item in x.items()}
-        if not isinstance(x, list | tuple) or isinstance(x, SymbolicShape):
-            return x
-        if x and all(map(_is_pair, x)):
-            raise TypeError("apply_updates takes a mapping, and not a list of pairs; return dict(pairs)")
-        return getattr(x, "_make", type(x))(map(without, x))
+    def is_taken(x: Any) -> bool:
+        return _is_updates(x) or isinstance(x, Updates) or _is_pairs(x)
 
-    return without(results), read_updates(pairs)
+    def without(x: Any) -> Any:
+        if _is_pairs(x):
+            raise TypeError("apply_updates takes a mapping, and not a list of pairs; return dict(pairs)")
+        if not is_taken(x):
+            return x
+        pairs.extend(x.items())
+        return None
+
+    return nests.map_leaves(without, results, is_taken), read_updates(pairs)
 
 
 def _substituted(

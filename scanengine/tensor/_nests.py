@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from scanengine.tensor._variable import SymbolicShape
+
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
+"""Tells which containers are not to be entered."""
 
 
 class Structure(NamedTuple):
@@ -32,17 +35,26 @@ class Opaque:
 _NOTHING = Structure(type(None), (), ())
 
 
-def flatten(nest: Any) -> tuple[list[Any], Structure | None]:
+def flatten(nest: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure | None]:
     leaves: list[Any] = []
-    return leaves, _take_leaves(nest, leaves)
+    return leaves, _take_leaves(nest, leaves, is_leaf)
 
 
-def _take_leaves(nest: Any, leaves: list[Any]) -> Structure | None:
+def map_leaves(change: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None) -> Any:
+    """A variable's shape counts as one leaf, since it would otherwise come back as a plain tuple."""
+    leaves, structure = flatten(nest, lambda x: type(x) is SymbolicShape or bool(is_leaf and is_leaf(x)))
+    return unflatten(structure, map(change, leaves))
+
+
+def _take_leaves(nest: Any, leaves: list[Any], is_leaf: IsLeaf) -> Structure | None:
+    if is_leaf and is_leaf(nest):
+        leaves.append(nest)
+        return None
     if isinstance(nest, (tuple, list)):
         kind = tuple if type(nest) is SymbolicShape else type(nest)
-        return Structure(kind, (), tuple([_take_leaves(child, leaves) for child in nest]))
+        return Structure(kind, (), tuple([_take_leaves(child, leaves, is_leaf) for child in nest]))
     if isinstance(nest, dict):
-        children = tuple([_take_leaves(child, leaves) for child in nest.values()])
+        children = tuple([_take_leaves(child, leaves, is_leaf) for child in nest.values()])
         return Structure(dict, tuple(nest), children, tuple(map(type, nest)))
     if nest is None:
         return _NOTHING
@@ -50,7 +62,7 @@ def _take_leaves(nest: Any, leaves: list[Any]) -> Structure | None:
         fields = dataclasses.fields(nest)
         static = tuple((x.name, getattr(nest, x.name)) for x in fields if x.metadata.get("static"))
         names = tuple(x.name for x in fields if not x.metadata.get("static"))
-        children = tuple([_take_leaves(getattr(nest, name), leaves) for name in names])
+        children = tuple([_take_leaves(getattr(nest, name), leaves, is_leaf) for name in names])
         return Structure(type(nest), names, children, tuple(type(value) for _, value in static), static)
     leaves.append(nest)
     return None
@@ -115,12 +127,13 @@ def spread_prefix(prefix: Any, structure: Structure | None) -> list[Any] | None:
     return None if None in found else [leaf for leaves in found for leaf in leaves or ()]
 
 
-def _holds_numbers(nest: Any) -> bool:
-    """Whether some list in `nest` may have been meant as an array."""
-    if isinstance(nest, list) and nest and all(isinstance(x, int | float) for x in nest):
-        return True
-    items = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, list | tuple) else ()
-    return any(map(_holds_numbers, items))
+def holds(nest: Any, is_sought: Callable[[Any], bool]) -> bool:
+    """Whether `nest` has such a leaf or container, or is one."""
+    return any(map(is_sought, flatten(nest, is_sought)[0]))
+
+
+def _is_list_of_numbers(x: Any) -> bool:
+    return isinstance(x, list) and bool(x) and all(isinstance(item, int | float) for item in x)
 
 
 @contextmanager
@@ -129,7 +142,7 @@ def suggesting_arrays(nest: Any) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, AttributeError, IndexError) as error:
-        if _holds_numbers(nest) and error.args and "np.asarray" not in str(error):
+        if holds(nest, _is_list_of_numbers) and error.args and "np.asarray" not in str(error):
             hint = "a list is a nest of separate values here; if an array was meant, pass np.asarray(...)"
             error.args = (f"{error.args[0]}\nhelp: {hint}", *error.args[1:])
         raise

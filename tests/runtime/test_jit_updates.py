@@ -1,6 +1,7 @@
 """Updates among the results of a jit function."""
 
 import copy
+import dataclasses
 import pickle
 import warnings
 
@@ -37,6 +38,19 @@ def test_jit_does_not_drop_an_optimisers_updates_in_silence(device):
         se.jit(step)(x)
     se.jit(step, apply_updates=True)(x)
     assert_allclose(abs(model.weight.get_value() - before), 0.1, rtol=1e-3)
+
+
+def test_updates_are_found_inside_a_dataclass():
+    result = dataclasses.make_dataclass("Result", ["seen", "updates"])
+    count = se.shared(0)
+
+    def step(count):
+        return result(count + 0, {count: count + 1})
+
+    with pytest.warns(match="apply_updates"):
+        se.jit(lambda: step(count))()
+    counting = se.jit(lambda: se.jit(step)(count), apply_updates=True)
+    assert [counting(), counting()] == [result(0, None), result(1, None)]
 
 
 def test_an_optimiser_keeps_its_state_from_trace_to_trace(device):

@@ -63,6 +63,14 @@ class Cell(Module):
         return new if self._parts > 1 else new[0]
 
 
+class MasksItself(Cell):
+    """A cell that hands on part of `h` as it is. Recurrent dropout must not scale that at every step."""
+
+    def _step(self, x: T.TensorVariable, state: State, mask: T.TensorVariable | None = None) -> State:
+        """`mask` scales the `h` that the gates read."""
+        raise NotImplementedError
+
+
 class RNNCell(Cell):
     """One step of `RNN`: ``h = cell(x, h)``."""
 
@@ -84,7 +92,7 @@ class RNNCell(Cell):
         return rnn_step(self._weights, x, state, self.nonlinearity)
 
 
-class GRUCell(Cell):
+class GRUCell(MasksItself):
     """One step of `GRU`: ``h = cell(x, h)``."""
 
     _gates = 3

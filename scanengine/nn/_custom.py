@@ -8,7 +8,7 @@ from typing import Any
 
 import scanengine.tensor as T
 from scanengine.nn._arguments import fraction, noted
-from scanengine.nn._cells import Cell, GRUCell
+from scanengine.nn._cells import Cell, MasksItself
 from scanengine.nn._dropout import RandomModule, dropout_mask
 from scanengine.nn._loop import real_steps, run_steps
 from scanengine.nn._members import replace_members
@@ -108,8 +108,7 @@ class Recurrent(RandomModule):
         mask = dropout_mask(self._random, self.recurrent_dropout, first[0]) if is_dropping else None
 
         def step(x_t: T.TensorVariable, state: State) -> State:
-            if mask is not None and isinstance(cell, GRUCell):
-                # It hands `h` on as it is, which must not be scaled again at every step.
+            if mask is not None and isinstance(cell, MasksItself):
                 return cell._step(x_t, state, mask)
             seen = state if mask is None else (state[0] * mask, *state[1:])
             return _parts(cell(x_t, _in_form(form, seen)))

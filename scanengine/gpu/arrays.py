@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from scanengine.gpu.device import Device
 from scanengine.gpu.streams import LEGACY, LEGACY_BY_NAME
 from scanengine.graph.node import Array, DType
 from scanengine.perform import Block, copy_to_host, to_capsule, wait_for_stream
@@ -29,22 +30,15 @@ class DeviceArray:
     ``__cuda_array_interface__``, and it stays valid for as long as they use it.
     """
 
-    __slots__ = ("__weakref__", "_is_pending", "_memory", "_owner", "_readers", "address", "dtype", "shape")
+    __slots__ = ("__weakref__", "_device", "_is_pending", "_owner", "_readers", "address", "dtype", "shape")
 
     def __init__(
-        self,
-        memory: DeviceMemory,
-        address: int,
-        shape: tuple[int, ...],
-        dtype: DType,
-        owner: Any,
-        *,
-        is_pending: bool = False,
+        self, device: Device, address: int, shape: tuple[int, ...], dtype: DType, owner: Any
     ) -> None:
-        """With `is_pending`, the call that computes it has not waited."""
-        self._memory = memory
+        self._device = device
         self._owner = owner
-        self._is_pending = is_pending
+        self._is_pending = False
+        """Whether the call that computes it has returned without waiting."""
         self._readers: tuple[int | None, ...] = ()
         self.address = address
         self.shape = shape
@@ -53,7 +47,7 @@ class DeviceArray:
     @property
     def ordinal(self) -> int:
         """Which GPU it is on."""
-        return self._memory.device.ordinal
+        return self._device.ordinal
 
     @property
     def ndim(self) -> int:
@@ -87,7 +81,7 @@ class DeviceArray:
         self._lend(None)
         data = (self.address if self.size else 0, False)
         layout = {"shape": self.shape, "typestr": self.dtype.str, "strides": None}
-        stream = (self._memory.device.queue.stream or LEGACY_BY_NAME) if self._is_pending else None
+        stream = (self._device.queue.stream or LEGACY_BY_NAME) if self._is_pending else None
         return {**layout, "data": data, "stream": stream, "version": 3}
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -112,8 +106,8 @@ class DeviceArray:
         array = self._copy() if copy else self
         reader = None if stream == _UNSAID else LEGACY if stream in (None, LEGACY_BY_NAME) else stream
         if array._is_pending and reader is not None:
-            with self._memory.device.current():
-                self._memory.device.queue.precede(reader)
+            with self._device.current():
+                self._device.queue.precede(reader)
         array._lend(reader)
         code = next(code for code, kind in DLPACK_KINDS.items() if kind == self.dtype.kind)
         is_versioned = max_version is not None and max_version[0] >= 1
@@ -122,12 +116,18 @@ class DeviceArray:
             array, address, self.__dlpack_device__(), code, bits, self.shape, is_versioned, bool(copy)
         )
 
+    @property
+    def _memory(self) -> DeviceMemory:
+        from scanengine.gpu.memory import memory_of  # which makes arrays, and so imports this module
+
+        return memory_of(self._device)
+
     def _copy(self) -> DeviceArray:
         with self._memory.working() as stream:
             block = self._memory.allocate(max(self.nbytes, 1))
             self._memory.copy(block, Block(self.address, self.nbytes, self))
             wait_for_stream(stream)
-        return DeviceArray(self._memory, block.address, self.shape, self.dtype, block)
+        return DeviceArray(self._device, block.address, self.shape, self.dtype, block)
 
     def _align(self) -> None:
         """Move once, so that consumers share memory. The old is kept: another thread may be reading it."""

@@ -95,7 +95,7 @@ def _from_dlpack(given: Any) -> tuple[DeviceArray, list[int] | None]:
     if code not in DLPACK_KINDS or lanes != 1 or bits % 8:
         raise TypeError(f"its DLPack type (code {code}, {bits} bits) is not one of NumPy's real dtypes")
     dtype = np.dtype(f"{DLPACK_KINDS[code]}{bits // 8}")
-    array = DeviceArray(memory_of(device), address, shape, dtype, owner)
+    array = DeviceArray(device, address, shape, dtype, owner)
     return array, strides and [n * dtype.itemsize for n in strides]
 
 
@@ -115,5 +115,5 @@ def _from_interface(given: Any) -> tuple[DeviceArray, list[int] | None]:
         with device.current():
             check_driver(library.cuStreamSynchronize(ctypes.c_void_p(stream)))
     shape = tuple(map(int, interface["shape"]))
-    array = DeviceArray(memory_of(device), address, shape, np.dtype(interface["typestr"]), given)
+    array = DeviceArray(device, address, shape, np.dtype(interface["typestr"]), given)
     return array, interface.get("strides")

@@ -159,8 +159,9 @@ class DeviceMemory(Memory):
         check_driver(self.device.library.cuMemcpyDtoDAsync_v2(*places))
 
     def view(self, block: Block, offset: int, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
-        is_pending = given_stream(self.device.ordinal) is not None
-        return DeviceArray(self, block.address + offset, shape, dtype, block, is_pending=is_pending)
+        array = DeviceArray(self.device, block.address + offset, shape, dtype, block)
+        array._is_pending = given_stream(self.device.ordinal) is not None
+        return array
 
     def upload(self, array: Array, reusable: Block | None = None) -> Block:
         block = (

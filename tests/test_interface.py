@@ -16,7 +16,7 @@ from scanengine.runtime.jit import Jitted
 from scanengine.runtime.profile import LineTime, Profile
 from scanengine.tensor._variable import SymbolicShape
 
-PACKAGES = ["", ".tensor", ".tensor.linalg", ".nn", ".nn.optim", ".distributed"]
+PACKAGES = ["", ".tensor", ".tensor.linalg", ".nn", ".nn.init", ".nn.optim", ".distributed"]
 RETURNED = [Function, Jitted, LineTime, Optimizer, Profile, Stats, SymbolicShape, type(se.config)]
 """Classes that users meet without naming them."""
 

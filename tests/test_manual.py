@@ -166,6 +166,7 @@ def test_the_readme_leads_to_every_page():
         ("scanengine.tensor.linalg", "api"),
         ("scanengine.nn", "nn"),
         ("scanengine.distributed", "distributed"),
+        ("scanengine.nn.init", "nn"),
         ("scanengine.nn.optim", "nn"),
         ("scanengine.torch", "torch"),
     ],

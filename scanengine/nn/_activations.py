@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import scanengine.tensor as T
+from scanengine.nn._arguments import choice
 from scanengine.nn._module import Module
 
 
@@ -47,3 +48,23 @@ class Tanh(Module):
 
     def forward(self, input: T.TensorVariable) -> T.TensorVariable:
         return T.tanh(input)
+
+
+class SiLU(Module):
+    """``x * sigmoid(x)``."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: T.TensorVariable) -> T.TensorVariable:
+        return T.silu(input)
+
+
+class GELU(Module):
+    """``x`` times the normal distribution function of ``x``, or with ``"tanh"`` an approximation of that."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = choice("approximate", approximate, ("none", "tanh"))
+
+    def forward(self, input: T.TensorVariable) -> T.TensorVariable:
+        return T.gelu(input, self.approximate)

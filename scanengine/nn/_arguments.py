@@ -61,9 +61,14 @@ def per_axis(name: str, value: Any, axes: int, *, at_least: int = 1) -> tuple[in
     return tuple(count(name, item, at_least=at_least) for item in items) * (axes // len(items))
 
 
+def is_float(x: Any) -> bool:
+    """For a variable or an array. NumPy's own tests do not count bfloat16."""
+    return "float" in x.dtype.name
+
+
 def is_half(x: T.TensorVariable) -> bool:
     """Whether `x` holds floats that are too narrow to accumulate in."""
-    return "float" in x.dtype and np.dtype(x.dtype).itemsize < 4
+    return is_float(x) and np.dtype(x.dtype).itemsize < 4
 
 
 def widened(x: T.TensorVariable) -> T.TensorVariable:

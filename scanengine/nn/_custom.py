@@ -15,6 +15,7 @@ from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
 from scanengine.nn._random import new_stream, streams_of
 from scanengine.nn._steps import State
+from scanengine.tensor import _nests as nests
 
 AnyCell = Callable[[Any, Any], Any]
 
@@ -22,9 +23,9 @@ AnyCell = Callable[[Any, Any], Any]
 class Recurrent(RandomModule):
     """Run ``state = cell(x, state)`` along time, with the lengths and directions of `LSTM`.
 
-    The state is one array or a tuple of them, each with the batch first. Its first part is the
-    step's output. As with PyTorch's cells, ``cell(x, None)`` must work if no first state is
-    given: the layer starts from zeros in the shape of that result.
+    The state is an array or any nest of them, each with the batch first. The first that the cell
+    returns is the step's output. As with PyTorch's cells, ``cell(x, None)`` must work if no first
+    state is given: the layer starts from zeros in the shape of that result.
 
     Parameters
     ----------
@@ -111,7 +112,7 @@ class Recurrent(RandomModule):
             if mask is not None and isinstance(cell, MasksItself):
                 return cell._step(x_t, state, mask)
             seen = state if mask is None else (state[0] * mask, *state[1:])
-            return _parts(cell(x_t, _in_form(form, seen)))
+            return _returned(form, cell(x_t, _in_form(form, seen)))
 
         y, last = run_steps(step, x, first, is_real, reverse=reverse)
         return y, _in_form(form, last)
@@ -134,17 +135,40 @@ def _first_state(cell: AnyCell, x: T.TensorVariable, given: Any) -> Any:
     """`given`, or else zeros, in the dtypes that a step gives it."""
     with noted("Recurrent first calls cell(x, state), with None if it was given no state"):
         after = cell(T.zeros(x.shape[1:], x.dtype), given)
+    if not _parts(after):
+        raise TypeError(f"a cell returns its state, which holds at least one array, not {after!r}")
     if given is None:
-        return _in_form(after, tuple(map(T.zeros_like, _parts(after))))
-    old, new = _parts(given), _parts(after)
-    if len(old) != len(new):
-        raise TypeError(f"the cell was given a state of {len(old)} arrays, but returned {len(new)}")
-    return _in_form(given, tuple(T.cast(a, b.dtype) for a, b in zip(old, new, strict=True)))
+        return nests.map_leaves(T.zeros_like, after)
+    # The parts take the order in which the cell returns them, however a dict was written.
+    old = _parts_like(after, given) if isinstance(after, dict) else None
+    given = given if old is None else _in_form(after, old)
+    return _in_form(
+        given, tuple(T.cast(a, b.dtype) for a, b in zip(_parts(given), _returned(given, after), strict=True))
+    )
+
+
+def _returned(given: Any, new: Any) -> State:
+    """The parts of what a cell returned, in the order of the state that it was `given`."""
+    if (parts := _parts_like(given, new)) is None:
+        raise TypeError(f"the cell was given a state of {_outline(given)}, but returned {_outline(new)}")
+    return parts
+
+
+def _outline(state: Any) -> str:
+    count = len(_parts(state))
+    return f"{count} array{'s' * (count != 1)}, {nests.outline(state)}"
 
 
 def _parts(state: Any) -> State:
-    return tuple(state) if isinstance(state, tuple | list) else (state,)
+    return tuple(nests.flatten(state)[0])
+
+
+def _parts_like(form: Any, state: Any) -> State | None:
+    """A named tuple and a plain one may stand for each other."""
+    form, state = (tuple(x) if isinstance(x, tuple) else x for x in (form, state))
+    parts = nests.leaves_like(nests.flatten(form)[1], state)
+    return None if parts is None else tuple(parts)
 
 
 def _in_form(form: Any, parts: State) -> Any:
-    return getattr(form, "_make", tuple)(parts) if isinstance(form, tuple | list) else parts[0]
+    return nests.unflatten(nests.flatten(form)[1], parts)

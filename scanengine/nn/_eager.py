@@ -90,5 +90,7 @@ def _as_array(x: Any) -> Any:
 
 
 def _is_leaf(x: Any) -> bool:
-    """A dataclass is a Python value here, such as a layer's options."""
-    return _is_numbers(x) or dataclasses.is_dataclass(x)
+    """A dataclass that holds no array is a Python value here, such as a layer's options."""
+    return _is_numbers(x) or (
+        dataclasses.is_dataclass(x) and not nests.holds(x, lambda y: _is_array(y) and not _is_numbers(y))
+    )

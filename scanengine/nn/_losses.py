@@ -10,7 +10,7 @@ import scanengine.tensor as T
 from scanengine.nn._arguments import choice, fraction, integers, is_half, widened
 from scanengine.nn._eager import Eager
 
-_REDUCTIONS = ("mean", "sum", "none")
+REDUCTIONS = ("mean", "sum", "none")
 _LABELS = "the labels of cross_entropy"
 _eager = Eager()
 
@@ -49,7 +49,7 @@ def cross_entropy(
     >>> round(float(cross_entropy([[0.0, 0.0], [9.0, 9.0]], [0, 1])), 4)
     0.6931
     """
-    choice("reduction", reduction, _REDUCTIONS)
+    choice("reduction", reduction, REDUCTIONS)
     options = (int(ignore_index), reduction, fraction("label_smoothing", label_smoothing), axis)
     loss = functools.partial(_cross_entropy, *options)
     return _eager.call(loss, ((logits, labels, weight), {}), context=("cross_entropy", *options))
@@ -120,7 +120,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
     >>> float(mse_loss([1.0, 2.0], [1.0, 0.0]))
     2.0
     """
-    loss = functools.partial(_mse_loss, choice("reduction", reduction, _REDUCTIONS))
+    loss = functools.partial(_mse_loss, choice("reduction", reduction, REDUCTIONS))
     return _eager.call(loss, ((input, target), {}), context=("mse_loss", reduction))
 
 

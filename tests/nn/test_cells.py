@@ -1,3 +1,4 @@
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -163,3 +164,26 @@ def test_the_backward_cell_has_weights_of_its_own():
 def test_misuse_is_named(use, error, message):
     with pytest.raises(error, match=message):
         use(T.tensor("x", shape=(5, 2, 3)))
+
+
+@dataclasses.dataclass
+class Memory:
+    sums: tuple
+    rate: float = dataclasses.field(default=0.5, metadata={"static": True})
+
+
+def test_a_state_may_be_any_nest(rng):
+    def cell(x, state):
+        state = state or {"h": 0 * x, "memory": Memory((0 * x, None))}
+        total = state["memory"].sums[0] + x
+        return {"h": state["memory"].rate * state["h"] + total, "memory": Memory((total, None))}
+
+    layer, x = nn.Recurrent(cell), rng.normal(size=(5, 2, 3))
+    y, last = layer(x, lengths=[5, 2])
+    _, half_way = layer(x[:2])
+    rest, _ = layer(x[2:], dict(reversed(half_way.items())))
+    expected = [sum(0.5 ** (t - s) * x.cumsum(0)[s] for s in range(t + 1)) for t in range(5)]
+    np.testing.assert_allclose([y[2:, 0], rest[:, 0]], [np.array(expected)[2:, 0]] * 2)
+    np.testing.assert_allclose(last["memory"].sums[0], [x[:, 0].sum(0), x[:2, 1].sum(0)])
+    with pytest.raises(TypeError, match=r"state of 1 array, \{'c': \*\}, but returned 1 array, \{'h': \*\}"):
+        nn.Recurrent(lambda x, state: {"h": x})(x, {"c": x[0]})

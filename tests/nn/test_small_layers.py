@@ -96,3 +96,14 @@ def test_integers_neither_wrap_round_nor_widen_a_square():
 def test_a_float16_mean_square_does_not_overflow():
     errors = np.float16([400, 0, 0, 0])
     assert_array_equal(nn.mse_loss(errors, 0 * errors), np.float16(40000), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("SiLU", ()), ("GELU", ()), ("GELU", ("tanh",)), ("RMSNorm", (4,)), ("RMSNorm", ((3, 4), 0.1, False))],
+)
+def test_activations_and_rms_norm_match_pytorch(torch, rng, assert_like_pytorch, name, arguments):
+    theirs = getattr(torch.nn, name)(*arguments)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    assert_like_pytorch(getattr(nn, name)(*arguments), theirs, 3 * rng.normal(size=(2, 3, 4)))

@@ -14,11 +14,11 @@ from unittest import mock
 
 import scanengine as se
 from benchmarks.sass import RESERVED_SHARED_BYTES, Kernel, disassemble
+from scanengine.executor import records
 from scanengine.gpu.compiler import find_compiler
 from scanengine.gpu.device import Device, Limits
 from scanengine.gpu.streams import Queue
 from scanengine.graph.sizes import Dim
-from scanengine.lowering import records
 from scanengine.perform import Opcode
 
 _NEWEST_CUDA = 99

@@ -41,17 +41,17 @@ cdef extern from * nogil:
     bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* result)
     bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* result)
 
-include "instructions.pxi"
-include "memory.pxi"
+include "executor/instructions.pxi"
+include "executor/memory.pxi"
 include "cpu/work.pxi"
 include "cpu/gemm.pxi"
 include "gpu/driver.pxi"
 include "gpu/work.pxi"
 include "gpu/graphs.pxi"
 include "gpu/dlpack.pxi"
-include "execute.pxi"
-include "entry.pxi"
-include "layouts.pxi"
+include "executor/execute.pxi"
+include "executor/entry.pxi"
+include "executor/layouts.pxi"
 
 se_prepare_pool()
 

@@ -24,7 +24,7 @@ from scanengine.cpu.compiler import NoCompilerError, find_compiler
 from scanengine.cpu.threads import available_cores
 from scanengine.gpu.compiler import find_compiler as find_cuda_compiler
 from scanengine.gpu.device import open_device
-from scanengine.lowering.cache import claim
+from scanengine.toolchain.cache import claim
 
 SUMMARY = "Say what works on this machine, and how to mend the rest."
 

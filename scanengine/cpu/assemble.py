@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from scanengine.cpu.kernel_cache import KernelCache
+from scanengine.executor.assemble import Assembler
+from scanengine.executor.records import Steps
 from scanengine.graph.sizes import Atom, Size, at_most, leaves, total
 from scanengine.loopir import ir
 from scanengine.loopir.lower import loop_function
@@ -15,7 +17,6 @@ from scanengine.loopir.pipeline import optimise
 from scanengine.loopir.tiles import tiling_of
 from scanengine.loopir.walk import assigned_in, free_in
 from scanengine.lowering import program
-from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
     Fail,
@@ -28,7 +29,6 @@ from scanengine.lowering.program import (
     is_float_work,
     work_of,
 )
-from scanengine.lowering.records import Steps
 from scanengine.lowering.views import Buffer, Variable
 from scanengine.perform import OWN_ADDRESS_REGISTER, Opcode
 

@@ -10,11 +10,11 @@ from scanengine.cpu.assemble import CpuAssembler
 from scanengine.cpu.compiler import Compiler, find_compiler
 from scanengine.cpu.libraries import build
 from scanengine.cpu.threads import available_cores
+from scanengine.executor.executable import CompiledProgram
 from scanengine.graph.node import Array
 from scanengine.loopir import partition
 from scanengine.loopir.tiles import tiling_of
 from scanengine.lowering.backend import Computation
-from scanengine.lowering.executable import CompiledProgram
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, Program
 from scanengine.lowering.slots import plan_slots

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from scanengine.cpu.loader import Library
-from scanengine.lowering.building import CompilerFailure, ask, run_compiler
-from scanengine.lowering.cache import Recipe, cached
+from scanengine.toolchain.building import CompilerFailure, ask, run_compiler
+from scanengine.toolchain.cache import Recipe, cached
 
 # No -ffast-math: NaN and infinity must survive. Without traps and errno, conditionals and sqrt vectorise.
 _FLAGS = "-std=gnu11 -O2 -fPIC -fwrapv -fno-math-errno -fno-trapping-math -fopenmp-simd -ffp-contract=fast -w"

@@ -13,9 +13,9 @@ from scanengine.cpu.loader import Library
 from scanengine.cpu.printer import NAME, as_c
 from scanengine.cpu.threads import available_cores
 from scanengine.loopir.ir import Function, Routine
-from scanengine.lowering.building import side_by_side
 from scanengine.lowering.c_source import header, value_type
 from scanengine.perform import ROUTINES
+from scanengine.toolchain.building import side_by_side
 
 _LIBRARY_CHARACTERS = 16_000
 """About half a second of compiling: enough to outweigh starting the compiler."""

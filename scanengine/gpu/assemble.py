@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from scanengine.executor import records
+from scanengine.executor.assemble import Assembler, Failing
 from scanengine.gpu import blas
 from scanengine.gpu.device import Limits
 from scanengine.gpu.kernels import Clock, CudaKernel, cuda_kernel, in_two_stages, needs_two_stages
@@ -14,8 +16,6 @@ from scanengine.gpu.printer import as_cuda
 from scanengine.gpu.schedules import Choice, choose
 from scanengine.graph.sizes import Atom, Size, at_most, floor_divide, leaves
 from scanengine.loopir.verify import verify
-from scanengine.lowering import records
-from scanengine.lowering.assemble import Assembler, Failing
 from scanengine.lowering.c_source import header
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (

@@ -11,6 +11,7 @@ from typing import Any
 from scanengine._config import Config
 from scanengine._dump import dump, dumping
 from scanengine._locks import new_lock
+from scanengine.executor.executable import CompiledProgram
 from scanengine.gpu.arrays import DeviceArray
 from scanengine.gpu.assemble import CudaAssembler
 from scanengine.gpu.blas import find_cublas
@@ -24,7 +25,6 @@ from scanengine.graph.node import Array
 from scanengine.graph.sizes import Atom, Dim, bounds, leaves
 from scanengine.loopir.printer import as_text
 from scanengine.lowering.backend import BufferRecord, Computation, Executable, Outcome
-from scanengine.lowering.executable import CompiledProgram
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, Product, Program, flattened

@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+from scanengine.executor.records import Blas, Cublas, Operand
 from scanengine.gpu.device import Device
 from scanengine.gpu.libraries import installed
 from scanengine.graph.sizes import Size, less, maximum, product
 from scanengine.lowering.program import Product
-from scanengine.lowering.records import Blas, Cublas, Operand
 from scanengine.lowering.views import View
 
 LARGE = 1 << 22

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 from scanengine.gpu.libraries import installed, toolkit
-from scanengine.lowering.building import CompilerFailure, ask, run_compiler, side_by_side
-from scanengine.lowering.cache import Recipe, cached, contents
+from scanengine.toolchain.building import CompilerFailure, ask, run_compiler, side_by_side
+from scanengine.toolchain.cache import Recipe, cached, contents
 
 
 class CudaCompiler(Protocol):

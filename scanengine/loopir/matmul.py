@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
+from scanengine.executor.records import Gemm
 from scanengine.graph.sizes import Size, floor_divide
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, number
 from scanengine.loopir.partition import Target, is_split, work_and_grain
 from scanengine.lowering.program import Pack, Product
-from scanengine.lowering.records import Gemm
 from scanengine.lowering.views import View
 
 _ACCUMULATORS, _TILE_ROWS = 8, 5

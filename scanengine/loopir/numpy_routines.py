@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from scanengine.executor.records import Gemm
 from scanengine.graph.node import Array
 from scanengine.loopir.checked_memory import Pointer
 from scanengine.loopir.partition import Target
-from scanengine.lowering.records import Gemm
 
 
 def routines(target: Target) -> dict[str, Callable[..., None]]:

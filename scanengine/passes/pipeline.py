@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from scanengine._dump import dump
+from scanengine._graph_printer import as_text
 from scanengine.passes.defer import defer_products
 from scanengine.passes.formulas import expand_formulas
 from scanengine.passes.hoist import hoist, segment_loops
@@ -28,7 +29,6 @@ from scanengine.passes.unstack import unstack
 from scanengine.passes.untaken import foresee_branches
 from scanengine.passes.vectorise import vectorise
 from scanengine.passes.verify import is_verifying, verify
-from scanengine.shapecheck.listing import as_text
 
 Pass = Callable[[Roots, Target], Roots]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, TextIO
 
+from scanengine._graph_printer import Line, Listing, with_origins
 from scanengine.graph.node import Value
 from scanengine.runtime.function import Function
 from scanengine.runtime.jit import Jitted
-from scanengine.shapecheck.listing import Line, Listing, with_origins
 from scanengine.tensor._variable import TensorVariable
 
 

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from scanengine.executor.executable import CompiledProgram
 from scanengine.graph.node import DType
-from scanengine.lowering.executable import CompiledProgram
 from scanengine.perform import Entry
 from scanengine.runtime.function import Function
 

@@ -6,12 +6,12 @@ from scanengine._collector import without_full_collections
 from scanengine._config import Config
 from scanengine._locks import cached_property, new_lock
 from scanengine.lowering.backend import Backend, Executable
+from scanengine.runtime.check_finite import finite_sites
 from scanengine.runtime.devices import host_backend
 from scanengine.runtime.in_place.program import compile_with_updates
 from scanengine.runtime.preflight import Preflight, guarded
 from scanengine.runtime.specialise import Assumptions
 from scanengine.runtime.written import Written
-from scanengine.shapecheck.finite import finite_sites
 from scanengine.shapecheck.phases import Phases
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from scanengine._graph_printer import Line, Listing, with_origins
 from scanengine.graph.dtypes import DType
 from scanengine.graph.node import Array, Node, Value
 from scanengine.graph.origin import Origin
@@ -16,7 +17,6 @@ from scanengine.graph.walk import users_in
 from scanengine.ops.leaves import Input
 from scanengine.ops.scan import Scan
 from scanengine.shapecheck.case import Case
-from scanengine.shapecheck.listing import Line, Listing, with_origins
 from scanengine.shapecheck.render import Section
 from scanengine.shapecheck.sites import returned_by
 from scanengine.shapecheck.source import Expression

@@ -31,7 +31,7 @@ def test_a_clone_that_is_not_built_says_what_to_do(tmp_path):
 
 def test_an_executor_built_from_other_sources_is_refused(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "scanengine", ignore=shutil.ignore_patterns("__pycache__"))
-    source = tmp_path / "scanengine" / "instructions.pxi"
+    source = tmp_path / "scanengine" / "executor" / "instructions.pxi"
     source.write_text(source.read_text().replace("    MIN\n    MAX\n", "    MAX\n    MIN\n"))
     [line] = failure(tmp_path, "-m", "scanengine", "doctor")
     assert "its executor was built from other sources than are there now; run `pip install .`" in line

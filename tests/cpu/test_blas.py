@@ -13,7 +13,7 @@ import pytest
 
 from scanengine import perform
 from scanengine.cpu import blas
-from scanengine.lowering.records import Gemm
+from scanengine.executor.records import Gemm
 
 
 def multiply(gemm, threads=1):

@@ -11,7 +11,7 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.lowering.executable import CompiledProgram
+from scanengine.executor.executable import CompiledProgram
 from tests.work import work_of
 
 SHAPE = (1500, 2, 4)

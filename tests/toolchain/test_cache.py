@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from scanengine.lowering import cache
-from scanengine.lowering.building import CompilerFailure
+from scanengine.toolchain import cache
+from scanengine.toolchain.building import CompilerFailure
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -142,7 +142,7 @@ def test_an_interrupted_build_leaves_nothing(folder):
 def test_a_killed_build_does_no_harm_and_is_swept_up_once_it_is_old(folder, last_step):
     code = f"""
 import os, pathlib
-from scanengine.lowering import cache
+from scanengine.toolchain import cache
 step = pathlib.Path.{last_step}
 pathlib.Path.{last_step} = lambda *arguments: (step(*arguments), os.kill(os.getpid(), 9))
 cache.cached({str(folder)!r}, cache.Recipe("a", [], ".so", lambda path: path.write_bytes({CODE})), print)

@@ -12,9 +12,9 @@ import pytest
 
 from scanengine import perform
 from scanengine.cpu import blas
+from scanengine.executor import records
 from scanengine.loopir.numpy_routines import routines
 from scanengine.loopir.partition import Target
-from scanengine.lowering import records
 from scanengine.lowering.c_source import header
 
 

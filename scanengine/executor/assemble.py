@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from scanengine.executor import records
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Formula, Size, formulas_in, terms_of
-from scanengine.lowering import records
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
     Assign,

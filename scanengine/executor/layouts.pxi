@@ -1,4 +1,4 @@
-# Where each field of each record lies, for lowering/records.py to check its own against.
+# Where each field of each record lies, for records.py to check its own against.
 
 cdef enum:
     LONGEST_RECORD = 64

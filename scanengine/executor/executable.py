@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scanengine._dump import dump
+from scanengine.executor.assemble import Assembler
+from scanengine.executor.records import Result
 from scanengine.graph.node import Array
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Dim, Shape, Substitution
-from scanengine.lowering.assemble import Assembler
 from scanengine.lowering.backend import BufferRecord, Outcome, OutOfMemory, buffer_record
 from scanengine.lowering.explain import describe_buffers, describe_statements
 from scanengine.lowering.program import Loop, Program, buffers_of, flattened
-from scanengine.lowering.records import Result
 from scanengine.lowering.views import Buffer, Role
 from scanengine.ops.control import Fault
 from scanengine.perform import Bytecode, Memory, Stopped, Workspace

@@ -110,7 +110,7 @@ class Gemm(NamedTuple, Generic[_Pointer]):
     c_stride: Size
 
 
-# gpu/work.pxi
+# gpu/work.pxi and gpu/graphs.pxi
 
 
 @checked

@@ -17,7 +17,7 @@ from scanengine.cpu import libraries
 from scanengine.cpu.compiler import NoCompilerError, find_compiler
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import open_device
-from scanengine.lowering import building
+from scanengine.toolchain import building
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

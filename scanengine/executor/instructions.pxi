@@ -45,7 +45,7 @@ cdef struct Instruction:
 
 
 cdef inline const int64_t* items(const int64_t* length) noexcept nogil:
-    """The items of a record's list, given its field: see lowering/records.py."""
+    """The items of a record's list, given its field: see records.py."""
     return length + 1
 
 

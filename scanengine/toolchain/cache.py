@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from scanengine._config import spare_cache
-from scanengine.lowering.building import BUILD_SECONDS, CompilerFailure
+from scanengine.toolchain.building import BUILD_SECONDS, CompilerFailure
 
 MAX_BYTES = 512 * 2**20
 _DIGEST_BYTES = 32

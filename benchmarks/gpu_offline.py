@@ -15,21 +15,18 @@ from unittest import mock
 import scanengine as se
 from benchmarks.sass import RESERVED_SHARED_BYTES, Kernel, disassemble
 from scanengine.executor import records
+from scanengine.executor.assemble import ARITHMETIC
 from scanengine.gpu.compiler import find_compiler
 from scanengine.gpu.device import Device, Limits
 from scanengine.gpu.streams import Queue
-from scanengine.graph.sizes import Dim
+from scanengine.graph.sizes import FORMULAS, Dim
 from scanengine.perform import Opcode
 
 _NEWEST_CUDA = 99
 _ARITHMETIC = {
     Opcode.ADD: operator.add,
     Opcode.MULTIPLY: operator.mul,
-    Opcode.MIN: min,
-    Opcode.MAX: max,
-    Opcode.FLOOR_DIVIDE: lambda a, b: b and a // b,
-    Opcode.LESS: operator.lt,
-    Opcode.DIFFER: operator.ne,
+    **{opcode: FORMULAS[kind] for kind, opcode in ARITHMETIC.items()},
 }
 
 
@@ -124,9 +121,8 @@ def _executed(code: Sequence[Any], r: list[int]) -> Iterator[int]:
         opcode, target, a, b, c = code[at]
         at += 1
         if opcode in _ARITHMETIC:
-            r[target] = int(_ARITHMETIC[opcode](r[a], r[b]))
-        elif opcode == Opcode.SELECT:
-            r[target] = r[b] if r[a] else r[c]
+            operands = (a, b, c) if opcode == Opcode.SELECT else (a, b)
+            r[target] = _ARITHMETIC[opcode](*(r[each] for each in operands))
         elif opcode in (Opcode.JUMP_UNLESS, Opcode.REPEAT_UNLESS):
             at = at if r[a] else target
         elif opcode == Opcode.READ:

@@ -27,7 +27,7 @@ def source_digest(package: Path) -> str:
 
 
 def executor_sources(package: Path) -> list[Path]:
-    patterns = ("perform.pyx", "*/*.pxi", "cpu/pool.h")
+    patterns = ("perform.pyx", "*/*.pxi", "cpu/pool.h", "lowering/sizes.h")
     return [path for pattern in patterns for path in sorted(package.glob(pattern))]
 
 

@@ -38,8 +38,15 @@ cdef extern from * nogil:
     enum: ACQUIRE_RELEASE "__ATOMIC_ACQ_REL"
     void* swap "__atomic_exchange_n"(void** place, void* value, int order)
     const char* SE_SOURCE_DIGEST  # from setup.py
-    bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t* result)
-    bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* result)
+
+cdef extern from * nogil:
+    """
+    #define SE_INLINE static inline
+    #include "lowering/sizes.h"
+    """
+    int64_t se_add_sizes(int64_t a, int64_t b)
+    int64_t se_multiply_sizes(int64_t a, int64_t b)
+    int64_t se_divide_sizes(int64_t a, int64_t b)
 
 include "executor/instructions.pxi"
 include "executor/memory.pxi"

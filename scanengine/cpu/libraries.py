@@ -65,5 +65,6 @@ def _grouped(texts: Iterable[str]) -> list[list[str]]:
 
 def _source(compiler: Compiler, code: str) -> str:
     settings = f"#define SE_VECTOR_BYTES {compiler.vector_bytes}\n#define SE_TILE_ROWS {compiler.tile_rows}"
-    headers = [header("cpu", "prelude.h"), header("lowering", "scalar.h"), header("cpu", "vector_math.h")]
+    shared = [header("lowering", name) for name in ("sizes.h", "scalar.h")]
+    headers = [header("cpu", "prelude.h"), *shared, header("cpu", "vector_math.h")]
     return "\n".join([settings, *headers, code])

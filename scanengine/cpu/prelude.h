@@ -1,4 +1,4 @@
-/* What every generated C file starts with, before lowering/scalar.h. */
+/* What every generated C file starts with, before the headers of lowering/. */
 
 #include <math.h>
 #include <stdbool.h>

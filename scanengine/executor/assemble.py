@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from scanengine.executor import records
 from scanengine.graph.origin import Origin
-from scanengine.graph.sizes import Atom, Formula, Size, formulas_in, terms_of
+from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, terms_of
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
     Assign,
@@ -31,7 +31,7 @@ from scanengine.lowering.program import (
 from scanengine.lowering.views import Buffer, Role, Variable
 from scanengine.perform import RESERVED_REGISTERS, Opcode
 
-_ARITHMETIC = {
+ARITHMETIC = {
     "min": Opcode.MIN,
     "max": Opcode.MAX,
     "floor_divide": Opcode.FLOOR_DIVIDE,
@@ -118,16 +118,9 @@ class Assembler(ABC):
         return result
 
     def _formula(self, formula: Formula) -> int:
-        operands = [self.size(argument) for argument in formula.arguments]
-        if formula.kind in _ARITHMETIC:
-            return self._operate(_ARITHMETIC[formula.kind], *operands)
-        result = self.constant(1)
-        not_one = [self._operate(Opcode.DIFFER, operand, result) for operand in operands]
-        if formula.kind == "stretched":
-            return self._operate(Opcode.LESS, *not_one)
-        for operand, counts in zip(operands[::-1], not_one[::-1], strict=True):
-            result = self._operate(Opcode.SELECT, counts, operand, result)
-        return result
+        if (simpler := definition(formula)) is not None:
+            return self.size(simpler)
+        return self._operate(ARITHMETIC[formula.kind], *map(self.size, formula.arguments))
 
     def move(self, target: int, size: Size) -> None:
         self.emit(Opcode.ADD, target, self.size(size), self.constant(0))

@@ -50,22 +50,16 @@ cdef inline const int64_t* items(const int64_t* length) noexcept nogil:
 
 
 cdef inline int64_t arithmetic(int opcode, int64_t a, int64_t b, int64_t c) noexcept nogil:
-    # Saturation turns a size that overflows into a request for memory that is refused.
-    cdef int64_t result = 0
     if opcode == ADD:
-        return (INT64_MAX if a > 0 else -INT64_MAX) if add_overflows(a, b, &result) else result
+        return se_add_sizes(a, b)
     elif opcode == MULTIPLY:
-        if multiply_overflows(a, b, &result):
-            return INT64_MAX if (a > 0) == (b > 0) else -INT64_MAX
-        return result
+        return se_multiply_sizes(a, b)
     elif opcode == MIN:
         return min(a, b)
     elif opcode == MAX:
         return max(a, b)
     elif opcode == FLOOR_DIVIDE:
-        if b == 0 or b == -1:
-            return b * max(a, -INT64_MAX)
-        return a // b - (a % b != 0 and (a < 0) != (b < 0))
+        return se_divide_sizes(a, b)
     elif opcode == LESS:
         return a < b
     elif opcode == DIFFER:

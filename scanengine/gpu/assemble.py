@@ -39,6 +39,7 @@ _WORK_PER_MICROSECOND = 10**6
 """A low guess at any GPU's speed. It only paces the host, so that Ctrl-C never finds a long queue."""
 _HEADERS = [
     ("gpu", "prelude.cuh"),
+    ("lowering", "sizes.h"),
     ("lowering", "scalar.h"),
     *(("gpu", f"{x}.cuh") for x in ("sync", "product", "resident")),
 ]

@@ -340,6 +340,18 @@ FORMULAS: dict[str, Callable[..., Size]] = {
 }
 
 
+def definition(formula: Formula) -> Size | None:
+    """`formula` in terms of the six that a back end must know. None if it is one of them."""
+    match formula.kind, formula.arguments:
+        case "stretched", (a, b):
+            return less(differ(a, 1), differ(b, 1))
+        case "broadcast", (*others, result):
+            for size in reversed(others):
+                result = select(differ(size, 1), size, result)
+            return result
+    return None
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

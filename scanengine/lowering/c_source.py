@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from importlib import resources
 
 from scanengine.graph.node import Array, DType
-from scanengine.graph.sizes import Atom, Formula, Size, formulas_in, leaves, spell, terms_of
+from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, leaves, spell, terms_of
 from scanengine.lowering.views import Buffer, Variable
 from scanengine.ops.elementwise import FLOAT16, working_dtype
 from scanengine.ops.scalar_functions import FUNCTIONS
@@ -25,7 +25,6 @@ _FORMULAS = {
     "less": "{0} < {1}",
     "differ": "{0} != {1}",
     "select": "{0} ? {1} : {2}",
-    "stretched": "{0} == 1 && {1} != 1",
 }
 _INT64_MAX = 2**63 - 1
 
@@ -124,10 +123,10 @@ class Writer:
                 names.pop(formula, None)
 
     def formula(self, formula: Formula) -> str:
-        arguments = [self.size(each) for each in formula.arguments]
-        if formula.kind == "broadcast":
-            return "".join(f"{each} != 1 ? {each} : " for each in arguments) + "1"
-        return _FORMULAS[formula.kind].format(*arguments)
+        if (simpler := definition(formula)) is not None:
+            self.define([simpler])
+            return self.size(simpler)
+        return _FORMULAS[formula.kind].format(*map(self.size, formula.arguments))
 
     def size(self, size: Size) -> str:
         """`size`, whose formulas have been defined, as an operand."""

@@ -1,6 +1,6 @@
 /* Scalar helpers for generated kernels, the same in C and in CUDA.
  *
- * The includer defines SE_INLINE. Every function is total: no operand traps or is undefined.
+ * It comes after sizes.h. Every function is total: no operand traps or is undefined.
  */
 
 typedef signed char i8;
@@ -66,24 +66,6 @@ SE_INTEGER_HELPERS(u64, 0)
 
 SE_FLOAT_HELPERS(f32, f)
 SE_FLOAT_HELPERS(f64, )
-
-SE_INLINE i64 se_min(i64 a, i64 b) { return a < b ? a : b; }
-SE_INLINE i64 se_max(i64 a, i64 b) { return a > b ? a : b; }
-
-/* Sizes saturate, exactly as in instructions.pxi, or a kernel would disagree with its buffers. */
-#define SE_SIZE_MAX 0x7fffffffffffffffLL
-SE_INLINE i64 se_add_sizes(i64 a, i64 b) {
-    const i64 sum = (i64)((u64)a + (u64)b);
-    return ((a ^ sum) & (b ^ sum)) >= 0 ? sum : a > 0 ? SE_SIZE_MAX : -SE_SIZE_MAX;
-}
-SE_INLINE i64 se_multiply_sizes(i64 a, i64 b) {
-    const i64 product = (i64)((u64)a * (u64)b);
-    const f64 error = (f64)a * (f64)b - (f64)product; /* near a multiple of 2^64 */
-    return -1e18 < error && error < 1e18 ? product : (a > 0) == (b > 0) ? SE_SIZE_MAX : -SE_SIZE_MAX;
-}
-SE_INLINE i64 se_divide_sizes(i64 a, i64 b) {
-    return b == -1 ? -se_max(a, -SE_SIZE_MAX) : se_floor_divide_i64(a, b);
-}
 
 /* An index as NumPy reads it, kept inside [0, size) unless the size is 0. */
 SE_INLINE i64 se_position(i64 index, i64 size) {

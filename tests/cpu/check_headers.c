@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "cpu/prelude.h"
+#include "lowering/sizes.h"
 #include "lowering/scalar.h"
 #include "cpu/vector_math.h"
 #define T f32

@@ -1,3 +1,4 @@
+import itertools
 import operator
 
 from hypothesis import given, settings
@@ -40,6 +41,17 @@ def test_simplified_sizes_keep_their_values_and_lie_within_their_bounds(tree, nu
     size, expected = fold(tree, 0, lambda atom: atom.size), fold(tree, 1, values.get)
     assert Substitution(values)(size) == expected
     assert bounds(size)[0] <= expected <= bounds(size)[1]
+
+
+def test_a_formula_that_back_ends_do_not_know_equals_its_definition():
+    dims = [dim(None) for _ in range(3)]
+    a, b, c = (each.size for each in dims)
+    for size in (sizes.stretched(a, b), sizes.broadcast(a, b, c)):
+        simpler = sizes.definition(sizes.as_atom(size))
+        assert all(sizes.definition(each) is None for each in sizes.formulas_in([simpler]))
+        for numbers in itertools.product([0, 1, 5], repeat=3):
+            known = Substitution(dict(zip(dims, numbers, strict=True)))
+            assert len({*numbers} - {1}) > 1 or known(simpler) == known(size)
 
 
 def test_equal_polynomials_are_equal_sizes():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from scanengine.graph.dtypes import BOOL, INDEX
 from scanengine.graph.node import Scalar, Value, scalars_in
 from scanengine.graph.rebuild import Rebuilder
-from scanengine.graph.sizes import Atom, Size, formulas_in, terms_of
+from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, terms_of
 from scanengine.graph.walk import reachable, reversed_edges
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import from_size, iota
@@ -59,18 +59,6 @@ def _varying(batch: Scan) -> set[Value]:
     return reachable([batch.step, *(feed.row for feed in batch.feeds)], reversed_edges(edges))
 
 
-def _stretched(a: Value, b: Value) -> Value:
-    return elementwise("and", elementwise("equal", a, 1), elementwise("not_equal", b, 1))
-
-
-def _broadcast(*sizes: Value) -> Value:
-    return (
-        sizes[0]
-        if len(sizes) == 1
-        else where(elementwise("equal", sizes[0], 1), _broadcast(*sizes[1:]), sizes[0])
-    )
-
-
 _FORMULAS: dict[str, Callable[..., Value]] = {
     "min": lambda *xs: elementwise("minimum", *xs),
     "max": lambda *xs: elementwise("maximum", *xs),
@@ -78,8 +66,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "less": lambda *xs: elementwise("less", *xs),
     "differ": lambda *xs: elementwise("not_equal", *xs),
     "select": lambda *xs: where(cast(xs[0], BOOL), *xs[1:]),
-    "stretched": _stretched,
-    "broadcast": _broadcast,
 }
 
 
@@ -110,9 +96,7 @@ class Members(Rebuilder):
         if not self.differ_in([size]):
             return reshape(from_size(self.sizes([size])[0]), [1])
         for formula in formulas_in([size], self._is_settled):
-            self._formulas[formula] = cast(
-                _FORMULAS[formula.kind](*map(self.numbers, formula.arguments)), INDEX
-            )
+            self._formulas[formula] = self._formula(formula)
         total = self.numbers(0)
         for monomial, factor in terms_of(size):
             term = self.numbers(factor)
@@ -120,6 +104,11 @@ class Members(Rebuilder):
                 term = multiply(term, self._atom(atom))
             total = add(total, term)
         return total
+
+    def _formula(self, formula: Formula) -> Value:
+        if (simpler := definition(formula)) is not None:
+            return self.numbers(simpler)
+        return cast(_FORMULAS[formula.kind](*map(self.numbers, formula.arguments)), INDEX)
 
     def _is_settled(self, atom: Atom) -> bool:
         return atom in self._formulas or not self.differ_in([atom.size])

@@ -9,8 +9,10 @@ at the card's highest clock rate, as the estimates' are. On a simulated driver i
 from __future__ import annotations
 
 import argparse
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +23,47 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import scanengine as se
 import scanengine.tensor as T
 from benchmarks.gpu import IS_SIMULATED, best_seconds
-from scanengine.gpu import schedules
+from scanengine.gpu import assemble, schedules
 from scanengine.gpu.backend import CudaBackend
-from scanengine.gpu.device import Device, open_device
+from scanengine.gpu.compiler import cubin_for
+from scanengine.gpu.device import Device, LoadedModule, open_device
+from scanengine.gpu.memory import memory_of
+from scanengine.gpu.persistent import costs
+from scanengine.lowering.c_source import header
+from scanengine.perform import check_driver, wait_for_stream
+
+THREADS = 128
+KERNELS = """
+/* Each round needs the result of the one before. Two copies of what is traded are used in turn. */
+#define ROUNDS(NAME, ...)                                                  \\
+    extern "C" __global__ void NAME(u32 rounds, i64 *zeros, f32 *results) { \\
+        const int thread = threadIdx.x, block = blockIdx.x;                \\
+        __shared__ f32 traded[2][THREADS];                                 \\
+        f32 value = thread;                                                \\
+        for (u32 round = 1; round <= rounds; round++) { __VA_ARGS__; }     \\
+        results[block * THREADS + thread] = value;                         \\
+    }
+
+ROUNDS(shuffle, value -= se_shuffle_xor(1, value))
+
+ROUNDS(block_barrier,
+    traded[round & 1][thread] = value;
+    se_sync_block();
+    value -= traded[round & 1][THREADS - 1 - thread])
+
+ROUNDS(grid_barrier,
+    f32 *const copy = (f32 *)(zeros + 16) + (round & 1) * gridDim.x * THREADS;
+    copy[block * THREADS + thread] = value;
+    se_sync_grid(zeros, round * gridDim.x);
+    value -= copy[(gridDim.x - 1 - block) * THREADS + thread])
+
+/* Each thread waits for one block, and so each block for all. */
+#define MAILBOXES(BLOCKS) ROUNDS(mailboxes_##BLOCKS,                       \\
+    i64 *const copy = zeros + (round & 1) * BLOCKS;                        \\
+    if (thread == 0) se_publish(copy + block, round, &value);              \\
+    se_receive<1, THREADS, 1, BLOCKS>(copy, thread, round, &value);        \\
+    se_sync_block())
+"""
 
 
 class Cost(NamedTuple):
@@ -56,9 +96,41 @@ def of_the_executor() -> Iterator[Cost]:
     yield Cost("a launch in a graph", launches, (64, 2048), schedules._LAUNCH_CYCLES)
 
 
+def of_meeting(device: Device) -> Iterator[Cost]:
+    """With the generated kernels' own barriers, a block to a multiprocessor."""
+    most = min(device.limits.multiprocessors, THREADS)
+    grids = sorted({min(blocks, most) for blocks in (2, 16, 64, THREADS)})
+    parts = [*(header(*each) for each in assemble._HEADERS), f"#define THREADS {THREADS}", KERNELS]
+    source = "\n".join([*parts, *(f"MAILBOXES({blocks})" for blocks in grids)])
+    cubin = cubin_for(device.compiler, source, device.limits.architecture, se.config.cache_dir)
+    module, memory, words = LoadedModule(device, cubin), memory_of(device), 32 + 2 * most * THREADS
+    with memory.working():
+        zeros, results = memory.allocate(4 * words), memory.allocate(4 * words)
+
+    def launch(kernel: int, blocks: int, rounds: int) -> int:
+        values = ctypes.c_uint32(rounds), ctypes.c_uint64(zeros.address), ctypes.c_uint64(results.address)
+        arguments, grid = (ctypes.c_void_p * 3)(*map(ctypes.addressof, values)), (blocks, 1, 1, THREADS, 1, 1)
+        with memory.working() as stream:
+            device.cuda.memset_d32(zeros.address, 0, words)
+            start = device.library.cuLaunchCooperativeKernel
+            check_driver(start(ctypes.c_void_p(kernel), *grid, 0, ctypes.c_void_p(stream), arguments))
+            wait_for_stream(stream)
+        return rounds
+
+    def cost(title: str, kernel: str, blocks: int, assumed: int) -> Cost:
+        return Cost(title, partial(launch, module.function(kernel, 0), blocks), (4, 10_000), assumed)
+
+    yield cost("a shuffle", "shuffle", 1, costs._SHUFFLE)
+    yield cost("a block barrier", "block_barrier", 1, costs.BLOCK_BARRIER)
+    for blocks in grids:
+        yield cost(f"a grid barrier of {blocks} blocks", "grid_barrier", blocks, costs.GRID_BARRIER)
+    for blocks in grids:
+        yield cost(f"an allreduce of {blocks} blocks", f"mailboxes_{blocks}", blocks, costs._MAILBOX)
+
+
 def show(cost: Cost, device: Device) -> None:
     if IS_SIMULATED:
-        cost.repeat(min(cost.rounds[0], 64))
+        cost.repeat(cost.rounds[0])
         measured = f"{'not timed':>20}"
     else:
         seconds = cost.seconds()
@@ -73,10 +145,10 @@ def main() -> None:
     except RuntimeError as error:
         sys.exit(f"no GPU can be used: {error}")
     print(f"{device.name:<40}{'us':>10}{'cycles':>10}{'assumed':>10}")
-    costs = [*of_the_executor()]
-    for cost in costs:
+    found = [*of_the_executor(), *of_meeting(device)]
+    for cost in found:
         show(cost, device)
-    print(f"{len(costs)} costs {'ran' if IS_SIMULATED else 'measured'}")
+    print(f"{len(found)} costs {'ran' if IS_SIMULATED else 'measured'}")
 
 
 if __name__ == "__main__":

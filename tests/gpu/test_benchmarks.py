@@ -48,7 +48,7 @@ def test_a_case_that_is_cut_short_or_not_reached_fails_the_run():
 def test_every_cost_can_be_measured():
     done = run("benchmarks/gpu_costs.py")
     assert done.returncode == 0, done.stderr
-    assert "\na launch in a graph " in done.stdout
+    assert all(f"\n{x} " in done.stdout for x in ["a launch in a graph", "a grid barrier of 2 blocks"])
 
 
 @pytest.mark.parametrize(

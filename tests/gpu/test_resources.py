@@ -9,9 +9,9 @@ import re
 
 import pytest
 
+from benchmarks.gpu_cells import Cell
 from scanengine.gpu.device import open_device
 from tests.gpu.cards import CARDS
-from tests.gpu.cells import Workload
 
 pytestmark = pytest.mark.cuda
 
@@ -50,7 +50,7 @@ def source_for(workload, limits, monkeypatch):
     list(ALL) if os.environ.get("SCANENGINE_ALL_KERNELS") else SOME,
 )
 def test_loops_are_single_kernels_and_none_spills(cell, hidden, dtype, architecture, monkeypatch, tmp_path):
-    workload = Workload(cell, hidden, hidden if cell == "garch" else 16, dtype)
+    workload = Cell(cell, hidden, hidden if cell == "garch" else 16, dtype)
     source, cubin = source_for(workload, CARDS[architecture], monkeypatch), tmp_path / "loops.cubin"
     options = [f"-arch={architecture}", "-std=c++17", "-lineinfo", "-w", "--ptxas-options=-v"]
     log = open_device(0).compiler.build(source, options, cubin)

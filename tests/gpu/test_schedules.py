@@ -11,9 +11,9 @@ from hypothesis import given
 
 import scanengine as se
 import scanengine.tensor as T
+from benchmarks.gpu_cells import GATED, Cell
 from scanengine.gpu.device import open_device
 from scanengine.gpu.schedules import only
-from tests.gpu.cells import CELLS, Workload
 from tests.properties import claims
 from tests.properties.shrinking import verify
 from tests.properties.strategies import programs
@@ -54,9 +54,9 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", [*GATED, "garch", "hmm"])
 def test_training_matches_the_reference(cell, schedule):
-    workload = Workload(cell, hidden=22, batch=5)  # which blocks and tiles do not divide
+    workload = Cell(cell, hidden=22, batch=5)  # which blocks and tiles do not divide
     f, reference = (workload.function(device, trains=True) for device in ("cuda", "reference"))
     launches = []
     with only(schedule):
@@ -72,7 +72,7 @@ def test_training_matches_the_reference(cell, schedule):
     ("schedule", "hidden", "batch"), [("rows", 20, 2), ("cooperative", 32, 19), ("launches", 24, 3)]
 )
 def test_float16_training_matches_the_reference(schedule, hidden, batch):
-    workload = Workload("gru", hidden, batch, "float16")
+    workload = Cell("gru", hidden, batch, "float16")
     f, arguments = workload.function("cuda", trains=True), workload.arguments(3)
     with only(schedule):
         assert_close(f(*arguments), workload.function("reference", trains=True)(*arguments), 4e-3)
@@ -166,7 +166,7 @@ def test_long_loops_of_launches_replay_a_graph_in_both_directions():
 
 @pytest.mark.usefixtures("stand_in")
 def test_the_driver_sees_as_many_launches_however_long_the_loop():
-    workload, count = Workload("lstm"), ctypes.CDLL("libcuda.so.1").cudasimLaunchCount
+    workload, count = Cell("lstm", 16, 3), ctypes.CDLL("libcuda.so.1").cudasimLaunchCount
     f, seen = workload.function("cuda", trains=True), []
     for steps in (2, 30):
         before = count()
@@ -270,10 +270,10 @@ def test_a_missing_barrier_would_be_noticed(weakened, memory, run_python):
     source = f"""
 from scanengine.gpu.persistent import barriers
 from scanengine.gpu.schedules import only
-from tests.gpu.cells import Workload
+from benchmarks.gpu_cells import Cell
 between, Barrier = barriers._between, barriers.Barrier
 barriers._between = lambda *uses: Barrier((needed := between(*uses)) - (needed is Barrier.{weakened}))
-workload = Workload("gru", hidden=22, batch=5)
+workload = Cell("gru", hidden=22, batch=5)
 try:
     with only("cooperative"):
         workload.function("cuda", trains=False)(*workload.arguments(3))

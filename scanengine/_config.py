@@ -77,7 +77,7 @@ def _default_cache() -> str:
 
 
 _SETTINGS: dict[str, tuple[_Parser, Any]] = {
-    "floatX": (_one_of("float16", "float32", "float64"), "float32"),
+    "floatX": (_one_of("bfloat16", "float16", "float32", "float64"), "float32"),
     "device": (_device, "auto"),
     "threads": (_threads, 0),
     "cache_dir": (_folder, _default_cache()),

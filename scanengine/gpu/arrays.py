@@ -20,7 +20,8 @@ _ALIGNMENT = 16
 _UNSAID = -1
 """The stream of a DLPack consumer that sees to the order itself."""
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLDeviceType
-DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}  # DLDataTypeCode
+DLPACK_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool"}
+"""By DLDataTypeCode. The number of bits completes each."""
 
 
 class DeviceArray:
@@ -109,9 +110,9 @@ class DeviceArray:
             with self._device.current():
                 self._device.queue.precede(reader)
         array._lend(reader)
-        code = next(code for code, kind in DLPACK_KINDS.items() if kind == self.dtype.kind)
         is_versioned = max_version is not None and max_version[0] >= 1
         address, bits = array.address if self.size else 0, 8 * self.dtype.itemsize
+        code = next(code for code, name in DLPACK_NAMES.items() if name.format(bits) == self.dtype.name)
         return to_capsule(
             array, address, self.__dlpack_device__(), code, bits, self.shape, is_versioned, bool(copy)
         )

@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 
 from scanengine._config import config
-from scanengine.gpu.arrays import DLPACK_KINDS, DeviceArray
+from scanengine.gpu.arrays import DLPACK_NAMES, DeviceArray
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import Device, LoadedModule, open_device
 from scanengine.gpu.driver import driver
 from scanengine.gpu.memory import memory_of
 from scanengine.gpu.streams import LEGACY_BY_NAME, given_stream
+from scanengine.graph.dtypes import named
 from scanengine.lowering.c_source import header
 from scanengine.perform import check_driver, from_capsule, wait_for_stream
 
@@ -92,9 +93,9 @@ def _from_dlpack(given: Any) -> tuple[DeviceArray, list[int] | None]:
         except TypeError:  # a producer from before version 1
             capsule = given.__dlpack__(stream=_stream_for(device))
     owner, address, (code, bits, lanes), shape, strides = from_capsule(capsule)
-    if code not in DLPACK_KINDS or lanes != 1 or bits % 8:
+    if code not in DLPACK_NAMES or lanes != 1 or bits % 8:
         raise TypeError(f"its DLPack type (code {code}, {bits} bits) is not one of NumPy's real dtypes")
-    dtype = np.dtype(f"{DLPACK_KINDS[code]}{bits // 8}")
+    dtype = named(DLPACK_NAMES[code].format(bits))
     array = DeviceArray(device, address, shape, dtype, owner)
     return array, strides and [n * dtype.itemsize for n in strides]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ DType: TypeAlias = np.dtype[Any]
 
 BOOL, INDEX = np.dtype("bool"), np.dtype("int64")
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+_TWO_BYTES = np.dtype("uint16")
 
 
 class Category(Enum):
@@ -33,6 +35,8 @@ class Row(NamedTuple):
     least: float
     most: float
     """The finite range."""
+    finest: float = 1
+    """The least positive number."""
 
 
 def _integer(dtype: DType) -> Row:
@@ -41,27 +45,48 @@ def _integer(dtype: DType) -> Row:
 
 
 def _float(limits: np.finfo[Any], storage: DType, compute: DType) -> Row:
-    return Row(Category.FLOAT, storage, compute, limits.nmant + 1, float(limits.min), float(limits.max))
+    ends = map(float, (limits.min, limits.max, limits.smallest_subnormal))
+    return Row(Category.FLOAT, storage, compute, limits.nmant + 1, *ends)
 
 
-DTYPES: dict[DType, Row] = {
-    BOOL: Row(Category.BOOL, np.dtype("uint8"), BOOL, 1, 0, 1),
-    **{(each := np.dtype(f"{sign}{size}")): _integer(each) for sign in "iu" for size in (1, 2, 4, 8)},
-    FLOAT16: _float(np.finfo(FLOAT16), np.dtype("uint16"), FLOAT32),
-    FLOAT32: _float(np.finfo(FLOAT32), FLOAT32, FLOAT32),
-    FLOAT64: _float(np.finfo(FLOAT64), FLOAT64, FLOAT64),
-}
-
-
-def _those_of(*categories: Category) -> frozenset[DType]:
-    return frozenset(dtype for dtype, row in DTYPES.items() if row.category in categories)
-
-
-FLOATS = _those_of(Category.FLOAT)
-SIGNED = _those_of(Category.SIGNED)
-INTEGERS = _those_of(Category.SIGNED, Category.UNSIGNED)
-STORAGE_ONLY = frozenset(dtype for dtype, row in DTYPES.items() if row.compute != dtype)
+DTYPES: dict[DType, Row] = {}
+FLOATS, SIGNED, INTEGERS = set[DType](), set[DType](), set[DType]()
+STORAGE_ONLY = set[DType]()
 """These can be loaded, stored and cast. Arithmetic widens them first, and rounds its result."""
+
+
+def _enter(dtype: DType, row: Row) -> DType:
+    for members, belongs in [
+        (FLOATS, row.category is Category.FLOAT),
+        (SIGNED, row.category is Category.SIGNED),
+        (INTEGERS, row.category in (Category.SIGNED, Category.UNSIGNED)),
+        (STORAGE_ONLY, row.compute != dtype),
+    ]:
+        members.update([dtype] * belongs)
+    DTYPES[dtype] = row
+    return dtype
+
+
+_enter(BOOL, Row(Category.BOOL, np.dtype("uint8"), BOOL, 1, 0, 1))
+for _dtype in (np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)):
+    _enter(_dtype, _integer(_dtype))
+_enter(FLOAT16, _float(np.finfo(FLOAT16), _TWO_BYTES, FLOAT32))
+_enter(FLOAT32, _float(np.finfo(FLOAT32), FLOAT32, FLOAT32))
+_enter(FLOAT64, _float(np.finfo(FLOAT64), FLOAT64, FLOAT64))
+
+
+@functools.cache
+def bfloat16() -> DType:
+    """It enters the table when it is first met, because ``ml_dtypes`` is slower to import than all of us."""
+    import ml_dtypes
+
+    dtype = np.dtype(ml_dtypes.bfloat16)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return _enter(dtype, _float(limits, _TWO_BYTES, FLOAT32))
+
+
+def named(name: str) -> DType:
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 def compute_dtype(dtype: DType) -> DType:
@@ -77,6 +102,8 @@ def category_of(dtype: DType) -> Category | None:
     """For a user's data, which may have any byte order or width. None if it holds no real numbers."""
     if dtype in DTYPES:
         return DTYPES[dtype].category
+    if dtype.name == "bfloat16":
+        return DTYPES[bfloat16()].category
     return Category(dtype.kind) if dtype.kind in "biuf" else None
 
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from scanengine.graph.dtypes import FLOAT16, INDEX
+from scanengine.graph.dtypes import BOOL, INDEX, STORAGE_ONLY
 from scanengine.graph.sizes import formulas_in
 from scanengine.loopir import ir
 from scanengine.loopir.walk import assigned_in, declared_by, sizes_of, statements_in
-from scanengine.lowering.c_source import Writer, call, converted, from_memory, memory_type, number, value_type
+from scanengine.lowering.c_source import Writer, call, converted, memory_type, number, value_type
 from scanengine.lowering.views import Literal
 
 
@@ -55,7 +55,7 @@ class CPrinter(ABC):
     def _type(self, var: ir.Var) -> str:
         if var.dtype == INDEX:
             return self.out.type_of(var)
-        return memory_type(var.dtype) if var.dtype == FLOAT16 else value_type(var.dtype)
+        return memory_type(var.dtype) if var.dtype in STORAGE_ONLY else value_type(var.dtype)
 
     def _loop(self, loop: ir.For) -> None:
         out, inside = self.out, list(statements_in([loop]))
@@ -80,14 +80,14 @@ class CPrinter(ABC):
             case Literal(dtype, bits):
                 return (
                     str(np.frombuffer(bits, "u2")[0])
-                    if dtype == FLOAT16
+                    if dtype in STORAGE_ONLY
                     else number(np.frombuffer(bits, dtype))
                 )
             case ir.Index(size, dtype):
                 return f"({value_type(dtype)}){out.size(size)}"
             case ir.Load(buffer, index):
                 element = out.element(buffer, index)
-                return element if buffer.dtype == FLOAT16 else from_memory(element, buffer.dtype)
+                return f"({element} != 0)" if buffer.dtype == BOOL else element
             case ir.SumOfLanes(buffer):
                 return f"se_sum_{buffer.count}_{value_type(buffer.dtype)}({out.pointer(buffer)})"
             case ir.Apply():
@@ -101,6 +101,4 @@ class CPrinter(ABC):
             return f"{self._intrinsics[expr.function]}({', '.join(operands)})"
         if expr.function != "cast":
             return call(expr.function, given, *operands)
-        if FLOAT16 in (given, expr.dtype):
-            return f"se_{'from' if given == FLOAT16 else 'to'}_half({operands[0]})"
         return converted(operands[0], given, expr.dtype)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scanengine.graph.dtypes import FLOATS
 from scanengine.graph.node import Array, DType
 
 
@@ -39,4 +40,4 @@ class Pointer(NamedTuple):
 
 def uninitialised(dtype: DType, count: int) -> Pointer:
     """New memory, in which floats are NaN, so that a result shows if it was read before it was written."""
-    return Pointer(np.full(count, np.nan if dtype.kind == "f" else 99, dtype))
+    return Pointer(np.full(count, np.nan if dtype in FLOATS else 99, dtype))

@@ -1,6 +1,6 @@
 """The loop IR. Indices and bounds are sizes, so they are canonical polynomials over the counters.
 
-float16 is only storage: such a value can be loaded, stored and cast, and nothing else.
+float16 and bfloat16 are only storage: such a value can be loaded, stored and cast, and nothing else.
 """
 
 from __future__ import annotations

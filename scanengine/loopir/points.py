@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from scanengine.graph.node import DType
+from scanengine.graph.dtypes import STORAGE_ONLY, DType
 from scanengine.graph.sizes import Size, less, product, total
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, cast, number
@@ -26,7 +26,7 @@ class Points:
         self.values: dict[int, ir.Expr] = {}
         """By instruction, in the working dtype."""
         self._as_stored: dict[int, ir.Expr] = {}
-        """For float16 values: their bits, by a shorter way than converting the value back."""
+        """For values of a dtype for storage: their bits, by a shorter way than converting the value back."""
 
     def compute(self, point: Point) -> None:
         """Emit the instructions not yet emitted that change along no axes but those of `point`."""
@@ -42,7 +42,7 @@ class Points:
         source, value = access.source, self._element(access, point)
         if (exists := _exists(access)) != 1:
             value = call("where", ir.Index(exists, BOOL), value, number(0, value.dtype))
-        if value.dtype == FLOAT16:
+        if value.dtype in STORAGE_ONLY:
             value = self._as_stored[at] = self._out.let(value)
         return self._out.let(cast(value, working_dtype(source.dtype)))
 
@@ -51,7 +51,7 @@ class Points:
             case Literal(dtype, bits):
                 return (
                     Literal(FLOAT32, np.frombuffer(bits, dtype).astype(FLOAT32).tobytes())
-                    if dtype == FLOAT16
+                    if dtype in STORAGE_ONLY
                     else access.source
                 )
             case Counting(dtype):
@@ -62,10 +62,10 @@ class Points:
         operands, dtype = [self.values[each] for each in instruction.operands], instruction.dtype
         is_cast = instruction.function == "cast"
         value = cast(operands[0], working_dtype(dtype)) if is_cast else call(instruction.function, *operands)
-        if dtype != FLOAT16:
+        if dtype not in STORAGE_ONLY:
             return value
-        self._as_stored[at] = cast(exact := self._out.let(value), FLOAT16)
-        return ir.Apply("round_to_half", FLOAT32, (exact,))
+        stored = self._as_stored[at] = cast(exact := self._out.let(value), dtype)
+        return ir.Apply("round_to_half", FLOAT32, (exact,)) if dtype == FLOAT16 else cast(stored, FLOAT32)
 
     def _index(self, access: Access, point: Point) -> Size:
         looked_up = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from scanengine.graph.dtypes import STORAGE_ONLY
 from scanengine.loopir.ir import (
     INTRINSICS,
     Alloc,
@@ -26,7 +27,6 @@ from scanengine.loopir.ir import (
     Var,
 )
 from scanengine.loopir.walk import assigned_in, declared_by, expressions_of, free_in, statements_in, uses_of
-from scanengine.ops.elementwise import FLOAT16
 from scanengine.ops.leaves import BOOL, INDEX
 from scanengine.ops.scalar_functions import FUNCTIONS
 
@@ -98,5 +98,5 @@ def _expression(expr: Expr) -> Iterator[str]:
             if (condition.dtype, a.dtype, b.dtype) != (BOOL, dtype, dtype):
                 yield "the operands of where have the wrong dtypes"
         case Apply(function, _, operands) if function not in ("cast", "shuffle_xor"):
-            if len({x.dtype for x in operands}) > 1 or operands[0].dtype == FLOAT16:
-                yield f"the operands of {function} differ in dtype, or are float16"
+            if len({x.dtype for x in operands}) > 1 or operands[0].dtype in STORAGE_ONLY:
+                yield f"the operands of {function} differ in dtype, or are only for storage"

@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 
+from scanengine.graph.dtypes import BOOL, DTYPES, STORAGE_ONLY, compute_dtype
 from scanengine.graph.node import Array, DType
 from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, leaves, spell, terms_of
 from scanengine.lowering.views import Buffer, Variable
-from scanengine.ops.elementwise import FLOAT16, working_dtype
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 _FORMULAS = {
@@ -26,6 +26,7 @@ _FORMULAS = {
     "differ": "{0} != {1}",
     "select": "{0} ? {1} : {2}",
 }
+_STORED_AS = {"float16": "half", "bfloat16": "bfloat"}
 _INT64_MAX = 2**63 - 1
 
 
@@ -40,17 +41,21 @@ def header(package: str, name: str) -> str:
     return resources.files(f"scanengine.{package}").joinpath(name).read_text(encoding="utf-8")
 
 
+def _c_name(dtype: DType) -> str:
+    return f"{dtype.kind}{8 * dtype.itemsize}"
+
+
 def value_type(dtype: DType) -> str:
     """The C type that a value is computed in."""
-    return "bool" if dtype.kind == "b" else f"{dtype.kind}{8 * working_dtype(dtype).itemsize}"
+    return "bool" if dtype == BOOL else _c_name(compute_dtype(dtype))
 
 
 def memory_type(dtype: DType) -> str:
-    return "u8" if dtype.kind == "b" else "u16" if dtype == FLOAT16 else value_type(dtype)
+    return _c_name(DTYPES[dtype].storage)
 
 
 def number(value: Array) -> str:
-    kind, plain = value.dtype.kind, value.item()
+    kind, plain = compute_dtype(value.dtype).kind, value.item()
     if kind == "f" and not math.isfinite(plain):
         text = "SE_NAN" if math.isnan(plain) else "SE_INFINITY" if plain > 0 else "-SE_INFINITY"
     else:
@@ -66,6 +71,10 @@ def call(function: str, dtype: DType, *operands: str) -> str:
 
 
 def converted(operand: str, given: DType, wanted: DType) -> str:
+    if given in STORAGE_ONLY:
+        return f"se_from_{_STORED_AS[given.name]}({operand})"
+    if wanted in STORAGE_ONLY:
+        return f"se_to_{_STORED_AS[wanted.name]}({operand})"
     # Through a signed integer, a negative float wraps round as it does in NumPy.
     wraps = given.kind == "f" and wanted.kind in "iu" and wanted.name not in ("int32", "uint64")
     return f"({value_type(wanted)}){'(i64)' if wraps else ''}{operand}"
@@ -147,9 +156,3 @@ class Writer:
 
     def element(self, buffer: Buffer, index: Size) -> str:
         return f"{self.pointer(buffer)}[{self.size(index)}]"
-
-
-def from_memory(element: str, dtype: DType) -> str:
-    if dtype.kind == "b":
-        return f"({element} != 0)"
-    return f"se_from_half({element})" if dtype == FLOAT16 else element

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
-from scanengine.graph.node import DType
+from scanengine.graph.dtypes import FLOATS, DType
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Shape, Size, product
 from scanengine.lowering.views import Buffer, Source
@@ -123,7 +123,7 @@ class Kernel:
 
     @property
     def is_float(self) -> bool:
-        return any(each.dtype.kind == "f" for each in self.instructions)
+        return any(each.dtype in FLOATS for each in self.instructions)
 
     @property
     def work(self) -> Size:

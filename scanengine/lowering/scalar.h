@@ -18,6 +18,19 @@ typedef double f64;
 #define SE_ROUND_TO_HALF(x) se_from_half(se_to_half(x))
 #endif
 
+/* A bfloat16 is the upper half of a float32. */
+typedef union { f32 number; u32 bits; } se_word;
+SE_INLINE f32 se_from_bfloat(u16 upper) {
+    se_word word;
+    word.bits = (u32)upper << 16;
+    return word.number;
+}
+SE_INLINE u16 se_to_bfloat(f32 x) { /* to nearest, ties to even */
+    se_word word;
+    word.number = x;
+    return (u16)((x != x ? word.bits | 0x400000u : word.bits + 0x7fffu + (word.bits >> 16 & 1)) >> 16);
+}
+
 #define SE_INTEGER_HELPERS(T, IS_SIGNED)                                                       \
     SE_INLINE T se_floor_divide_##T(T a, T b) {                                                \
         if (b == 0) return 0;                                                                  \

@@ -29,8 +29,8 @@ def fraction(name: str, value: Any) -> float:
 
 def parameter_dtype(dtype: Any) -> str:
     name: str = np.dtype(se.config.floatX if dtype is None else dtype).name
-    if name not in ("float16", "float32", "float64"):
-        raise TypeError(f"parameters are float16, float32 or float64, not {name}")
+    if name not in ("bfloat16", "float16", "float32", "float64"):
+        raise TypeError(f"parameters are bfloat16, float16, float32 or float64, not {name}")
     return name
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import scanengine as se
+from scanengine.nn._arguments import is_float
 from scanengine.nn._lists import Given, Reading, is_list_of_arrays, lengths_of
 
 Array = NDArray[Any]
@@ -88,7 +89,7 @@ def _numbers(name: str, given: Any) -> Array:
     if any(map(np.ma.is_masked, given if isinstance(given, list) else [given])):
         raise ValueError(f"{name} has masked values; fill them in, or leave those samples out")
     array = np.asarray(given)
-    if not array.ndim or array.dtype.kind not in "biuf":
+    if not array.ndim or not (array.dtype.kind in "biu" or is_float(array)):
         raise TypeError(f"{name} must be an array of numbers, not {array.dtype} in the shape {array.shape}")
     is_python = array.dtype.kind == "f" and isinstance(given, list) and not is_list_of_arrays(given)
     return array.astype(se.config.floatX) if is_python else array

@@ -8,7 +8,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import count, integers, parameter_dtype
+from scanengine.nn._arguments import count, integers, is_float, parameter_dtype
 from scanengine.nn._module import Module
 from scanengine.nn._random import generator
 
@@ -69,7 +69,7 @@ class Embedding(Module):
         table = np.asarray(embeddings)
         if table.ndim != 2:
             raise ValueError(f"the embeddings must have two axes, but their shape is {table.shape}")
-        dtype = table.dtype if table.dtype.kind == "f" and not isinstance(embeddings, list) else None
+        dtype = table.dtype if is_float(table) and not isinstance(embeddings, list) else None
         layer = cls(table.shape[0], table.shape[1], *args, **{"dtype": dtype, **options})
         layer.load_state_dict({"weight": table})
         layer._frozen = freeze

@@ -7,7 +7,7 @@ from typing import Any
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import choice, fraction, integers, is_half, widened
+from scanengine.nn._arguments import choice, fraction, integers, is_float, is_half, widened
 from scanengine.nn._eager import Eager
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -75,7 +75,7 @@ def _cross_entropy(
         )
         surprise = surprise * weight
 
-    if labels.dtype.startswith("float") and labels.ndim == logits.ndim:
+    if is_float(labels) and labels.ndim == logits.ndim:
         hint = "labels that are floats are probabilities, in the shape of the logits"
         labels = T.specify_shape(labels, logits.shape, name=_LABELS, hint=hint)
         losses = (T.moveaxis(labels, axis, -1) * surprise).sum(-1)
@@ -126,13 +126,11 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
 
 def _mse_loss(reduction: str, input: Any, target: Any) -> T.TensorVariable:
     input = T.as_tensor(input)
-    input = input if input.dtype.startswith("float") else input.astype(se.config.floatX)
+    input = input if is_float(input) else input.astype(se.config.floatX)
     hint = "the input and the target of mse_loss must have the same shape"
     target = T.specify_shape(target, input.shape, name="the target of mse_loss", hint=hint)
     wide = widened(input)
-    error: T.TensorVariable = wide - (
-        target if target.dtype.startswith("float") else target.astype(wide.dtype)
-    )
+    error: T.TensorVariable = wide - (target if is_float(target) else target.astype(wide.dtype))
     losses = error * error
     loss = losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
     return loss.astype(input.dtype) if input.dtype == target.dtype and is_half(input) else loss

@@ -8,6 +8,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 import scanengine as se
+from scanengine.nn._arguments import is_float
 from scanengine.nn._eager import Eager, declared
 from scanengine.nn._members import Holder, members, replace_members
 from scanengine.nn._names import UnmatchedKeys
@@ -85,7 +86,7 @@ class Module(Holder):
         """Each parameter once, under the first of its names."""
         found: dict[se.SharedVariable, str] = {}
         for name, x, owner in members(self):
-            if isinstance(x, se.SharedVariable) and x.dtype.startswith("float") and not owner._frozen:
+            if isinstance(x, se.SharedVariable) and is_float(x) and not owner._frozen:
                 found.setdefault(x, name)
         return [(name, x) for x, name in found.items()]
 
@@ -125,6 +126,9 @@ class Module(Holder):
         """Hold every float in float16. The variables are new ones, so build graphs afterwards."""
         return self._cast("float16")
 
+    def bfloat16(self) -> Self:
+        return self._cast("bfloat16")
+
     def float(self) -> Self:
         return self._cast("float32")
 
@@ -135,7 +139,7 @@ class Module(Holder):
         replacements = {
             x: se.shared(x.get_value().astype(dtype), x.name, shape=declared_shape(x))
             for x in self._every_variable()
-            if x.dtype.startswith("float") and x.dtype != dtype
+            if is_float(x) and x.dtype != dtype
         }
         replace_members(self, replacements)
         return self

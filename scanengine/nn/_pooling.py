@@ -10,7 +10,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import is_half, per_axis, widened
+from scanengine.nn._arguments import is_float, is_half, per_axis, widened
 from scanengine.nn._module import Module
 from scanengine.nn._windows import Slide, as_grid, as_rows, map_windows, raveled, with_channels_last
 
@@ -113,7 +113,7 @@ class _AvgPool(_Pooling):
         total = as_grid(total, positions)
         counts = [self._counted(*axis, at) for axis, at in zip(axes, positions, strict=True)]
         divisor = T.as_tensor(self.divisor_override or functools.reduce(_outer_product, counts)[..., None])
-        mean = total / (divisor.astype(total.dtype) if total.dtype.startswith("float") else divisor)
+        mean = total / (divisor.astype(total.dtype) if is_float(total) else divisor)
         return [mean.astype(x.dtype) if is_half(x) else mean]
 
     def _counted(self, slide: Slide, size: T.TensorVariable, at: T.TensorVariable) -> T.TensorVariable:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import scanengine as se
+from scanengine.nn._arguments import is_float
 from scanengine.nn._names import Matching, UnmatchedKeys, cure_for, match_names
 
 Variables = Mapping[str, se.SharedVariable]
@@ -111,12 +112,12 @@ def _as_array(given: Any) -> NDArray[Any]:
 def _fitted(variable: se.SharedVariable, array: NDArray[Any]) -> NDArray[Any]:
     """A copy of `array` that `variable` can take."""
     old = variable.get_value(borrow=True)
-    if not np.can_cast(array.dtype, old.dtype, "same_kind"):
+    if not np.can_cast(array.dtype, "float64" if is_float(old) else old.dtype, "same_kind"):
         raise ValueError(f"holds {array.dtype}, but must hold {old.dtype}")
     with np.errstate(over="ignore"):
         new = array.astype(old.dtype)
     if not np.can_cast(array.dtype, old.dtype):
-        is_lost = np.isinf(new) & np.isfinite(array) if old.dtype.kind == "f" else new != array
+        is_lost = np.isinf(new) & np.isfinite(array) if is_float(old) else new != array
         if is_lost.any():
             raise ValueError(f"holds {array[is_lost][0]}, which does not fit {old.dtype}")
     if new.shape != old.shape:

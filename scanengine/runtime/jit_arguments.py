@@ -8,7 +8,7 @@ import numpy as np
 
 from scanengine.gpu.arrays import is_on_gpu
 from scanengine.gpu.foreign import from_gpu
-from scanengine.graph.node import DType
+from scanengine.graph.dtypes import DType, category_of
 from scanengine.graph.sizes import dim
 from scanengine.ops.leaves import constant, new_input
 from scanengine.shapecheck.data import read_array
@@ -51,7 +51,7 @@ def input_for(leaf: Any, name: str) -> TensorVariable:
             "to keep it a Python value, name it in jit's `static`"
         )
     dtype, ndim = kind
-    if dtype.kind not in "biuf":
+    if not category_of(dtype):
         read_array(leaf, f"argument `{name}`")  # which names the column of a table that is to blame
     return TensorVariable(new_input(to_dtype(dtype), tuple(dim(None).size for _ in range(ndim)), name))
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from scanengine import tensor as T
 from scanengine.autodiff.gradients import disconnected_grad
+from scanengine.graph.dtypes import DTYPES
 from scanengine.tensor import TensorVariable
 
 
@@ -27,7 +26,7 @@ def between(fractions: TensorVariable, low: TensorVariable, high: TensorVariable
 
 def _neighbour(x: TensorVariable, direction: int) -> TensorVariable:
     """The next float above or below `x`. The step is from 0.625 to 1.25 gaps, so it rounds to one."""
-    limits, wide = np.finfo(x.dtype), x.astype("float64")
-    step = T.maximum(abs(wide) * (0.625 * float(limits.eps)), np.float64(limits.smallest_subnormal))
+    row, wide = DTYPES[x._value.dtype], x.astype("float64")
+    step = T.maximum(abs(wide) * (1.25 * 2.0**-row.digits), row.finest)
     neighbour: TensorVariable = (wide + direction * step).astype(x.dtype)
     return neighbour

@@ -11,7 +11,7 @@ import numpy as np
 
 from scanengine import tensor
 from scanengine._config import config
-from scanengine.graph.dtypes import BOOL, DTYPES, FLOATS, INDEX, INTEGERS, Category, DType, category_of
+from scanengine.graph.dtypes import BOOL, DTYPES, FLOATS, INDEX, INTEGERS, Category, DType, category_of, named
 from scanengine.graph.node import Array, Value
 from scanengine.graph.sizes import Shape, Size, less
 from scanengine.ops import leaves
@@ -68,11 +68,11 @@ def to_dtype(dtype: Any) -> DType:
     is_default = dtype is None or (isinstance(dtype, str) and dtype == "floatX")
     if isinstance(dtype, int | TensorVariable):
         raise TypeError(f"{dtype!r} is not a dtype; a shape is one argument, as in T.zeros((2, 3))")
-    result: DType = np.dtype(config.floatX if is_default else dtype)
+    given = config.floatX if is_default else dtype
+    result = named(str(given)) if isinstance(given, str) else np.dtype(given)
     if not category_of(result) or np.dtype(result.name) not in DTYPES:
-        *floats, last = (each.name for each in DTYPES if each in FLOATS)
         raise TypeError(
-            f"the dtype {result} is not supported; use bool, an integer, {', '.join(floats)} or {last}"
+            f"the dtype {result} is not supported; use bool, an integer, or a float of 16 to 64 bits"
         )
     return np.dtype(result.name)
 
@@ -202,14 +202,21 @@ def filler(x: TensorLike, dtype: DType) -> Value:
     return as_tensor(x, dtype=dtype)._value if isinstance(x, list | tuple) else converted(operand(x), dtype)
 
 
-def promotion_type(x: TensorVariable) -> Any:
-    """What stands for `x` in a ufunc's ``resolve_dtypes``."""
-    dtype = x._value.dtype
-    return (float if dtype in FLOATS else int) if x._weak and dtype != BOOL else dtype
+def promotion_types(variables: Iterable[TensorVariable]) -> list[Any]:
+    """What stands for each in a ufunc's ``resolve_dtypes``.
+
+    A weak one takes the dtype of a typed float here, since not every ``ml_dtypes`` knows that rule.
+    """
+    kinds = [(x._value.dtype, x._weak and x._value.dtype != BOOL) for x in variables]
+    typed = [dtype for dtype, is_weak in kinds if dtype in FLOATS and not is_weak]
+    return [
+        dtype if not is_weak else typed[0] if typed else float if dtype in FLOATS else int
+        for dtype, is_weak in kinds
+    ]
 
 
 def common_dtype(variables: Iterable[TensorVariable]) -> DType:
-    kinds = map(promotion_type, variables)
+    kinds = promotion_types(variables)
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
 

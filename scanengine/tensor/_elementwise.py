@@ -22,7 +22,7 @@ from scanengine.tensor._convert import (
     literal_in,
     number_in,
     operand,
-    promotion_type,
+    promotion_types,
     to_dtype,
 )
 from scanengine.tensor._narrowing import fitting, warn
@@ -60,7 +60,7 @@ def _like_ufunc(ufunc: np.ufunc, function: str | None = None) -> Callable[..., T
             raise TypeError(f"{function} takes {ufunc.nin} operand(s), but was given {len(arguments)}")
         operands = [operand(x) for x in arguments]
         try:
-            *dtypes, _ = ufunc.resolve_dtypes((*map(promotion_type, operands), None))
+            *dtypes, _ = ufunc.resolve_dtypes((*promotion_types(operands), None))
         except TypeError:
             raise TypeError(
                 f"{function} is not defined for {' and '.join(x.dtype for x in operands)}"
@@ -260,7 +260,7 @@ def relu(x: TensorLike, alpha: TensorLike = 0) -> TensorVariable:
 def logaddexp(x: TensorLike, y: TensorLike) -> TensorVariable:
     """``log(exp(x) + exp(y))``, without overflow."""
     x, y = operand(x), operand(y)
-    *dtypes, _ = np.logaddexp.resolve_dtypes((promotion_type(x), promotion_type(y), None))
+    *dtypes, _ = np.logaddexp.resolve_dtypes((*promotion_types([x, y]), None))
     x, y = (each if each._weak else cast(each, dtype) for each, dtype in zip((x, y), dtypes, strict=True))
     # Selecting, where abs and maximum would do for the value, keeps every derivative right at a tie.
     x_leads = greater(x, y)

@@ -49,7 +49,10 @@ _EITHER = {
 """What PyTorch has both as a method and as a function."""
 _METHODS = {
     **_EITHER,
-    **{name: f"write `x.astype('{dtype}')`" for name, dtype in (_DTYPES | {"bool": "bool"}).items()},
+    **{
+        name: f"write `x.astype('{dtype}')`"
+        for name, dtype in (_DTYPES | {"bool": "bool", "bfloat16": "bfloat16"}).items()
+    },
     **dict.fromkeys(["view", "view_as", "reshape_as", "unflatten"], "write `x.reshape(...)`"),
     **dict.fromkeys(["expand", "expand_as"], "write `T.broadcast_to(x, shape)`"),
     **dict.fromkeys(["item", "numpy", "tolist"], "return it from `se.function` or `se.jit`, or `eval` it"),

@@ -204,7 +204,7 @@ def _write(name: str, target: TensorVariable, new: TensorLike, *, adds: bool) ->
         raise TypeError(f"{name} takes the result of indexing, as in {name}(x[2:], y)")
     base, part = target._whole._value, operand(new)
     fits_any = number_in(part) in (0, 1)
-    if not (fits_any or np.can_cast(common_dtype([target, part]), base.dtype, "same_kind")):
+    if not (fits_any or base.is_float or np.can_cast(common_dtype([target, part]), base.dtype, "same_kind")):
         raise TypeError(
             f"{name} cannot put {part.dtype} values into an array of {base.dtype}; cast them first"
         )

@@ -34,7 +34,7 @@ BROKEN = [
     ("no function sine", [ir.Let(X, ir.Apply("sine", FLOAT, (ONE,)))]),
     ("operands of where", [ir.Let(X, call("where", ONE, ONE, ONE))]),
     ("differ in dtype", [ir.Let(X, call("add", SINGLE, ONE))]),
-    ("are float16", [ir.Store(HALVES, 0, call("negative", ir.Load(HALVES, 0)))]),
+    ("are only for storage", [ir.Store(HALVES, 0, call("negative", ir.Load(HALVES, 0)))]),
 ]
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.nn._arguments import is_half, non_negative
+from scanengine.nn._arguments import is_float, is_half, non_negative
 from scanengine.nn._ranks import averaged_gradients, is_sharing, start_alike
 from scanengine.nn._state import declared_shape, read_state, write_state
 
@@ -135,7 +135,7 @@ def _checked_parameters(params: Iterable[se.SharedVariable]) -> list[se.SharedVa
     if not parameters:
         raise ValueError("there are no parameters to optimise")
     for parameter in parameters:
-        if not (isinstance(parameter, se.SharedVariable) and parameter.dtype.startswith("float")):
+        if not (isinstance(parameter, se.SharedVariable) and is_float(parameter)):
             raise TypeError(f"a parameter is a shared variable that holds floats, not {parameter!r}")
     if len(set(parameters)) != len(parameters):
         raise ValueError("a parameter is listed twice")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.dtypes import SIGNED, DType
+from scanengine.graph.dtypes import SIGNED, DType, named
 from scanengine.graph.node import Array, Node, Op, Scalar, Scope, TensorType, Value
 from scanengine.graph.origin import Frame, Origin, inherit
 from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
@@ -50,7 +50,7 @@ def _input(dtype: DType, shape: Shape, array: Array | None) -> Op:
 
 
 def _constant(array: Array) -> Op:
-    return leaves.constant(array, np.dtype(array.dtype.name)).op
+    return leaves.constant(array, named(array.dtype.name)).op
 
 
 CARRY = Struct(

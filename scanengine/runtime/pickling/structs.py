@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from scanengine.graph import sizes as algebra
+from scanengine.graph.dtypes import named
 from scanengine.graph.sizes import Size
 
 Fields = dict[str, Any]
@@ -60,7 +59,7 @@ def _read_size(saved: Any) -> Size:
 PLAIN = Converted(lambda content, refer: content)
 """Numbers, strings, None, NumPy arrays, and tuples of those."""
 RECORD = Converted(lambda subject, refer: refer(subject))
-DTYPE = Converted(lambda dtype, refer: dtype.name, np.dtype)
+DTYPE = Converted(lambda dtype, refer: dtype.name, named)
 SIZE = Converted(_write_size, _read_size)
 SIZES = tuple_of(SIZE)
 VALUE = Converted(lambda x, refer: (refer(x.node), x.index), lambda saved: saved[0].outputs[saved[1]])

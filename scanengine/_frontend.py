@@ -7,7 +7,7 @@ from typing import Any
 
 from scanengine._collector import without_full_collections
 from scanengine.gpu.streams import LEGACY_BY_NAME, on_stream
-from scanengine.graph.dtypes import DTYPES
+from scanengine.graph.dtypes import DTYPES, bfloat16
 from scanengine.graph.node import Scope
 from scanengine.graph.origin import Call, Frame, Origin, current_origin, inherit
 from scanengine.ops.custom import CustomDerivative, placeholders
@@ -43,6 +43,7 @@ __all__ = [
     "Request",
     "ShapeIndexError",
     "Tape",
+    "bfloat16",
     "current_origin",
     "file_and_line",
     "imported",

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 import scanengine as se
-from scanengine._frontend import DTYPES, LEGACY_BY_NAME, imported, on_stream
+from scanengine._frontend import DTYPES, LEGACY_BY_NAME, bfloat16, imported, on_stream
 
-TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
+TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
+    dtype: getattr(torch, dtype.name) for dtype in (bfloat16(), *DTYPES)
+}
 ENGINE_DTYPES: dict[torch.dtype, np.dtype[Any]] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _ALIGNMENT = 16
 """What the kernels of PyTorch's compiler assume of an operator's results on a GPU."""

@@ -38,7 +38,8 @@ class Specialiser:
         ]
         formulas = formulas_in(size for node in nodes for size in node.sizes)
         self._formulas = [each for each in formulas if all(isinstance(leaf, Dim) for leaf in each.leaves)]
-        self._lengths = [node.op.length for node in nodes if isinstance(node.op, Scan)]
+        loops = (node.op for node in nodes if isinstance(node.op, Scan))
+        self._lengths = [loop.length for loop in loops if not loop.is_batch]  # which becomes an axis
         self._first: Mapping[Atom, int] | None = None
         self._general: set[Atom] = set()
         self._widenings = 0

@@ -2,6 +2,8 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.graph.sizes import as_atom
+from scanengine.runtime.specialise import Specialiser
 from tests.cells import assert_all_close, lstm_arrays, lstm_training
 
 
@@ -19,6 +21,14 @@ def test_thirty_lengths_and_batches_compile_at_most_three_times():
         arrays = lstm_arrays(steps, batch, 4, 5)
         assert_all_close(f(*arrays), reference(*arrays))
     assert f.stats.compiles <= 3
+
+
+def test_the_members_of_a_vmap_are_specialised_like_any_batch_axis():
+    x = T.matrix("x")
+    mapped = se.vmap(lambda row: se.recur(lambda h, x: (h + x, None), row[0], row)[0])(x)
+    members, steps = (as_atom(size) for size in x._value.shape)
+    assumed = Specialiser([mapped._value]).assumptions_for({members: 3, steps: 5}).atoms
+    assert assumed[members] == 3 and steps not in assumed
 
 
 def test_sizes_that_coincide_once_are_not_taken_to_be_equal(device):

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from scanengine._collector import without_full_collections
+from scanengine._locks import cached_property, new_lock
 from scanengine.gpu.streams import LEGACY_BY_NAME, on_stream
 from scanengine.graph.dtypes import DTYPES, bfloat16
 from scanengine.graph.node import Scope
-from scanengine.graph.origin import Call, Frame, Origin, current_origin, inherit
+from scanengine.graph.origin import Call, Frame, Origin, current_origin, inherit, is_library
 from scanengine.ops.custom import CustomDerivative, placeholders
 from scanengine.ops.elementwise import cast
 from scanengine.ops.movement import assume
 from scanengine.runtime.differentiable import Differentiable, Request, Tape
+from scanengine.runtime.entry import entry_point
 from scanengine.runtime.function import Function
 from scanengine.runtime.jit import Jitted
 from scanengine.runtime.jit_arguments import imported
@@ -24,6 +26,7 @@ from scanengine.sampling.stream import RandomStream
 from scanengine.shapecheck.errors import ShapeIndexError
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.notes import file_and_line
+from scanengine.shapecheck.obligations import Checks
 from scanengine.shapecheck.render import Mark, Report, render
 from scanengine.shapecheck.source import Expression
 from scanengine.tensor import TensorVariable
@@ -44,13 +47,18 @@ __all__ = [
     "ShapeIndexError",
     "Tape",
     "bfloat16",
+    "cached_property",
     "current_origin",
+    "entry_point",
     "file_and_line",
     "imported",
     "inherit",
+    "is_library",
     "nests",
+    "new_lock",
     "on_stream",
     "report",
+    "require",
     "result_shapes",
     "seeded_stream",
     "static_key",
@@ -71,6 +79,13 @@ def seeded_stream(seed: TensorVariable) -> RandomStream:
     stream = RandomStream(0)
     stream._counter = TensorVariable(cast(seed._value, WORD))  # type: ignore[assignment]
     return stream
+
+
+def require(x: TensorVariable, holds: TensorVariable, title: str) -> TensorVariable:
+    """`x`, whose use is a `ShapeError` that quotes `title` unless the boolean scalar `holds` is true."""
+    checks = Checks(title)
+    checks.forbid(checks.size_from((~holds)._value), Code.SPECIFIED)
+    return TensorVariable(checks.attach(x._value))
 
 
 class GradientRule:

@@ -146,7 +146,7 @@ class Origin:
     def _own(self) -> list[int]:
         """The positions of the user's calls. A program that is itself installed has only library frames."""
         outside = [at for at, call in enumerate(self.calls) if not call.filename.startswith(_PACKAGE)]
-        own = [at for at in outside if not _is_library(self.calls[at].filename)]
+        own = [at for at in outside if not is_library(self.calls[at].filename)]
         return own or outside or list(range(len(self.calls)))
 
 
@@ -155,7 +155,7 @@ def _public(names: Iterable[str | None]) -> list[str]:
 
 
 @functools.cache
-def _is_library(filename: str) -> bool:
+def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARIES) or any(folder in filename for folder in _INSTALL_FOLDERS)
 
 
@@ -191,7 +191,7 @@ def _capture(frame: FrameType | None) -> Origin:
         filename = code.co_filename
         if _is_engine(filename):
             entry = entry if calls else code
-        elif in_library := in_library and _is_library(filename):
+        elif in_library := in_library and is_library(filename):
             calls.append(Call(code, frame.f_lasti, filename, _owner(frame)))
         else:
             calls.append(_recent.get((id(code), frame.f_lasti)) or _remembered(code, frame.f_lasti))

@@ -62,6 +62,8 @@ def headline(case: Case) -> str:
             return f"axis {axis} of {shape} is {found}, but must be {demanded} for {operation}"
         case Code.SPECIFIED, [given, _], _ if operation.endswith(("variable", "`")):
             return f"{operation} has shape {case.shape(_demanded(case))}, but is replaced by {given}"
+        case Code.SPECIFIED, [], []:
+            return f"a check has failed: {operation}"
         case Code.OUTPUT_VARIES, _, []:
             return f"{operation} is a history whose length differs between members, so it cannot be stacked"
         case Code.OUTPUT_VARIES, [shape], [_, first] if operation.endswith("vmap"):

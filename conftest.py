@@ -14,7 +14,9 @@ import scanengine.tensor as T
 from scanengine.passes import verify
 
 collect_ignore = ["scanengine/distributed/_mpi.py"]  # importing it needs mpi4py, and starts MPI
-collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["scanengine/torch/_*.py"]
+collect_ignore_glob = [
+    f"scanengine/{name}/_*.py" for name in ("pymc", "torch") if not importlib.util.find_spec(name)
+]
 
 DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -32,6 +34,23 @@ def pytest_collection_finish():
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail the CUDA tests if they cannot run")
     parser.addoption("--require-mpi", action="store_true", help="fail the MPI tests if they cannot run")
+    parser.addoption("--no-skips", action="store_true", help="fail any test or file that is skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return unless_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return unless_skipped((yield), collector.config)
+
+
+def unless_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """An engine for recurrences: write one step in array code, and it is checked, differentiated and compiled.
 
-The public interface is the ``__all__`` of this package, and of ``tensor``, ``nn``, ``distributed`` and
-``torch``. The other subpackages are the compiler, and may change in any release.
+The public interface is the ``__all__`` of this package, and of ``tensor``, ``nn``, ``distributed``,
+``torch`` and ``pymc``. The other subpackages are the compiler, and may change in any release.
 """
 
 import importlib as _importlib
@@ -82,6 +82,6 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name not in ("distributed", "nn"):  # which a program that does not train should not wait for
+    if name not in ("distributed", "nn", "pymc"):  # which other programs should not wait for
         raise AttributeError(f"module 'scanengine' has no attribute {name!r}")
     return _importlib.import_module(f"scanengine.{name}")

@@ -39,7 +39,7 @@ def members_of(title, kind):
 
 
 def interface():
-    for path in [*PACKAGES, ".torch"]:
+    for path in [*PACKAGES, ".torch", ".pymc"]:
         module = importlib.import_module(f"scanengine{path}")
         for name in sorted(module.__all__):
             item = getattr(module, name)

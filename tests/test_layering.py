@@ -34,7 +34,7 @@ LAYERS = [
     {"runtime"},
     {"distributed"},
     {"_frontend"},
-    {"nn", "torch"},
+    {"nn", "pymc", "torch"},
     {"__init__"},
     {"_cli"},
     {"__main__"},
@@ -140,7 +140,7 @@ def test_nn_uses_only_the_public_interface_and_pytrees():
     assert private_names_used_by("nn") == {"scanengine.tensor._nests"}
 
 
-@pytest.mark.parametrize("front_end", ["torch"])
+@pytest.mark.parametrize("front_end", ["pymc", "torch"])
 def test_a_front_end_uses_only_the_public_interface_and_the_module_for_front_ends(front_end):
     assert private_names_used_by(front_end) <= {f"scanengine._frontend.{x}" for x in _frontend.__all__}
 

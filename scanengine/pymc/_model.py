@@ -1,0 +1,130 @@
+"""The accelerated model: a copy whose `logp` holds compiled regions."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from types import MethodType
+from typing import Any
+
+import pymc as pm
+from pymc.model.core import BaseModel
+from pymc.util import treedict, treelist
+from pytensor.compile import SharedVariable
+from pytensor.graph import Variable, ancestors, graph_replace
+from pytensor.scan.op import Scan
+
+from scanengine.pymc._origins import trace_of
+from scanengine.pymc._partition import total_of, with_regions
+from scanengine.pymc._translate import inner_nodes
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, pm.__file__))
+
+
+class Accelerated(BaseModel):
+    """What `accelerate` puts in front of a model's own class."""
+
+    _own_data: dict[SharedVariable, SharedVariable]
+    """For the data and the dims' lengths of the models that this one was copied from, its own."""
+    _reported: set[str]
+
+    def logp(self, vars: Any = None, jacobian: bool = True, sum: bool = True) -> Any:  # PyMC's names
+        if vars is None:
+            vars = [*self.basic_RVs, *self.potentials]
+        variables = list(vars) if isinstance(vars, list | tuple) else [vars]
+        # A density's Python function may close over the original's data.
+        terms = _replaced(super().logp(variables, jacobian=jacobian, sum=False), self._own_data)
+        traces = [trace_of(self.values_to_rvs.get(x, x)) for x in variables]
+        looped = [at for at, term in enumerate(terms) if _has_scan(term)]
+        found, obstacles = with_regions(
+            [terms[at] for at in looped],
+            [traces[at] for at in looped],
+            summed=sum,
+            check_bounds=self.check_bounds,
+        )
+        self._report(obstacles)
+        if not sum:
+            replacements = dict(zip(looped, found, strict=True))
+            return [replacements.get(at, term) for at, term in enumerate(terms)]
+        total = total_of([*(term for at, term in enumerate(terms) if at not in looped), *found])
+        total.name = "__logp" + "_nojac" * (not jacobian) + f"_{self.name}" * bool(self.name)
+        return total
+
+    def copy(self) -> Accelerated:
+        return _copied(self)
+
+    def _report(self, obstacles: Sequence[str]) -> None:
+        if new := [name for name in obstacles if name not in self._reported]:
+            self._reported.update(new)
+            warnings.warn(
+                f"scanengine cannot translate {', '.join(new)}. That stays in PyTensor, with any Scan "
+                "whose step holds it, and runs at PyTensor's speed",
+                skip_file_prefixes=_LIBRARIES,  # type: ignore[call-overload]  # since Python 3.12
+                stacklevel=2,
+            )
+
+
+def accelerated(model: BaseModel) -> Accelerated:
+    if not isinstance(model, BaseModel):
+        raise TypeError(f"accelerate takes a pm.Model, not {model!r}")
+    if model.parent is not None:
+        raise ValueError(f"the model {model.name!r} is a part of another; accelerate the outermost one")
+    result = _copied(model)
+    result._reported = set()
+    result.logp()  # so that the warning comes now
+    return result
+
+
+@functools.cache
+def _accelerated_class(kind: type) -> type[Accelerated]:
+    return kind if issubclass(kind, Accelerated) else type(kind.__name__, (Accelerated, kind), {})
+
+
+def _copied(model: BaseModel) -> Accelerated:
+    """`model` with data of its own. A variable that depends on no data is shared with it.
+
+    ``Model.copy`` would reorder the variables, drop the model's options, and refuse initial values.
+    """
+    named = [*model.named_vars.values(), *model.dim_lengths.values()]
+    own = {x: _with_own_value(x) for x in named if isinstance(x, SharedVariable)}
+    initial = model.rvs_to_initial_values.values()
+    held = [x for x in (*named, *model.rvs_to_values.values(), *initial) if isinstance(x, Variable)]
+    copies = dict(zip(held, _replaced(held, own), strict=True))
+    for rv in model.observed_RVs:
+        copies[rv].tag.observations = copies[model.rvs_to_values[rv]]
+
+    result: Accelerated = object.__new__(_accelerated_class(model.__class__))
+
+    def adopt(x: Any) -> Any:
+        match x:
+            case Variable():
+                return copies.get(x, x)
+            case _ if type(x) in (dict, treedict):
+                return type(x)({adopt(key): adopt(item) for key, item in x.items()})
+            case _ if type(x) in (list, treelist, set):
+                return type(x)(map(adopt, x))
+            case MethodType() if x.__self__ is model:
+                return MethodType(x.__func__, result)
+        return x
+
+    result.__setstate__(adopt(model.__getstate__()))
+    result._own_data = getattr(result, "_own_data", {}) | own
+    return result
+
+
+def _with_own_value(shared: SharedVariable) -> SharedVariable:
+    result = shared.clone()
+    result.container = copy.deepcopy(shared.container)
+    return result
+
+
+def _replaced(graphs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
+    present = {x: replacements[x] for x in ancestors(graphs) if x in replacements}
+    return graph_replace(list(graphs), present, strict=False) if present else list(graphs)
+
+
+def _has_scan(term: Variable) -> bool:
+    return any(isinstance(node.op, Scan) for node in inner_nodes([term]))

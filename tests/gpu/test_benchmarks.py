@@ -1,9 +1,12 @@
 """The programs for a real GPU still run, and judge rightly. Nothing here depends on a time."""
 
 import json
+import os
 import runpy
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -75,6 +78,26 @@ def test_the_profile_is_of_the_case_with_the_worst_ratio(gpu_check, tmp_path):
     records = [as_record(outcome(name, "float32", (0, 2), (0, ours))) for name, ours in times.items()]
     (tmp_path / "table.json").write_text(json.dumps(records))
     assert check.worst_case() == ("lstm:8:2:float32", "--only=training", "--steps=10")
+
+
+def test_tests_that_run_out_of_time_still_say_what_they_found(gpu_check, tmp_path):
+    (tmp_path / "test_slow.py").write_text(
+        "import pytest, time\n"
+        "@pytest.mark.parametrize('n', range(4))\n"
+        "def test(n):\n"
+        "    assert n != 1\n"
+        "    time.sleep(99 * (n == 3))\n"
+    )
+    log = tmp_path / "log"
+    with log.open("w") as output:
+        command = [sys.executable, "-um", "pytest", "-v", "-n1"]
+        process = subprocess.Popen(command, cwd=tmp_path, stdout=output, start_new_session=True)
+    while process.poll() is None and "PASSED test_slow.py::test[2]" not in log.read_text():
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert gpu_check["progress_in"](log) == "out of time at 75%, 2 passed, 1 failed"
+    assert log.read_text().split()[-2:] == ["FAILED", "test_slow.py::test[1]"]
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,10 @@ import scanengine.tensor as T
 from scanengine.cpu import blas
 from scanengine.cpu.compiler import NoCompilerError, find_compiler
 from scanengine.cpu.threads import available_cores
+from scanengine.gpu.blas import cublas_libraries
 from scanengine.gpu.compiler import find_compiler as find_cuda_compiler
 from scanengine.gpu.device import open_device
+from scanengine.gpu.libraries import wheel_of
 from scanengine.toolchain.cache import claim
 
 SUMMARY = "Say what works on this machine, and how to mend the rest."
@@ -111,6 +113,15 @@ def _nvrtc() -> str:
     return version if version.startswith("NVRTC") else f"not installed, but this stands in: {version}"
 
 
+def _cublas() -> str:
+    major, _ = _driver_version() or (_NEWEST_CUDA, 0)
+    for version, library in cublas_libraries(major):
+        return f"version {version}, {library._name}"
+    raise RuntimeError(
+        f"large products on a GPU are slower without it; run `pip install {wheel_of('cublas', major)}`"
+    )
+
+
 def _mpi() -> str:
     version = _version("mpi4py", f"run `pip install '.[mpi]'` in scanengine's folder, and {_MPI_REMEDY}")
     try:
@@ -144,6 +155,7 @@ _PROBES: dict[str, Callable[[], str]] = {
     "PyCUDA": _pycuda,
     "driver": _driver,
     "NVRTC": _nvrtc,
+    "cuBLAS": _cublas,
     "cuda": lambda: _runs_on("cuda"),
     "MPI": _mpi,
 }

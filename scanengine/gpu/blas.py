@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from scanengine.executor.records import Blas, Cublas, Operand
@@ -25,20 +24,29 @@ _OLDEST = 11
 """Before this version, the compute type was another enumeration."""
 
 
+def cublas_libraries(driver_major: int) -> Iterator[tuple[int, ctypes.CDLL]]:
+    """Those that can be loaded and that suit the driver, newest first, each with its major version."""
+    found = installed("cublas")
+    for major in range(driver_major, _OLDEST - 1, -1):
+        try:
+            library = ctypes.CDLL(str(found.get(major, f"libcublas.so.{major}")))
+        except OSError:
+            continue
+        yield major, library
+
+
 @functools.cache
 def find_cublas(device: Device) -> Cublas | None:
-    found = installed("cublas")
-    for major in range(device.driver_major, _OLDEST - 1, -1):
-        with contextlib.suppress(OSError):
-            library, handle = ctypes.CDLL(str(found.get(major, f"libcublas.so.{major}"))), ctypes.c_void_p()
-            with device.current():
-                status = library.cublasCreate_v2(ctypes.byref(handle))
-            if not status:
-                functions = library.cublasGemmStridedBatchedEx, library.cublasSetStream_v2
-                gemm, set_stream = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
-                return Cublas(gemm, set_stream, handle.value or 0)
-            message = f"cuBLAS {major} did not start (status {status}), so large products will be slower"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    for major, library in cublas_libraries(device.driver_major):
+        handle = ctypes.c_void_p()
+        with device.current():
+            status = library.cublasCreate_v2(ctypes.byref(handle))
+        if not status:
+            functions = library.cublasGemmStridedBatchedEx, library.cublasSetStream_v2
+            gemm, set_stream = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+            return Cublas(gemm, set_stream, handle.value or 0)
+        message = f"cuBLAS {major} did not start (status {status}), so large products will be slower"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return None
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from scanengine.gpu.libraries import installed, toolkit
+from scanengine.gpu.libraries import installed, toolkit, wheel_of
 from scanengine.toolchain.building import CompilerFailure, ask, run_compiler, side_by_side
 from scanengine.toolchain.cache import Recipe, cached, contents
 
@@ -87,6 +87,7 @@ class _Nvcc:
 
 
 _nvrtc, _nvcc = functools.cache(_Nvrtc), functools.cache(_Nvcc)
+_wheel = functools.partial(wheel_of, "cuda-nvrtc")
 
 
 def _candidates(driver_major: int) -> Iterator[CudaCompiler]:
@@ -122,10 +123,6 @@ def find_compiler(driver_major: int, architecture: str | None = None) -> CudaCom
 
 def _number(architecture: str) -> int:
     return int(architecture.removeprefix("sm_"))
-
-
-def _wheel(major: int) -> str:
-    return "nvidia-cuda-nvrtc" + (f"-cu{major}" if major < 13 else "")
 
 
 def cubin_for(compiler: CudaCompiler, source: str, architecture: str, cache_dir: str) -> bytes:

@@ -19,3 +19,8 @@ def installed(name: str) -> dict[int, Path]:
     # The suffix is the major version, and in CUDA 11 sometimes more: libnvrtc.so.11.2.
     paths = [path for folder in folders for path in sorted(folder.glob(f"lib{name}.so.[0-9][0-9]*"))]
     return {int(path.suffixes[1][1:3]): path for path in reversed(paths)}
+
+
+def wheel_of(name: str, major: int) -> str:
+    """What pip calls NVIDIA's package `name` for that major version of CUDA."""
+    return f"nvidia-{name}" + (f"-cu{major}" if major < 13 else "")

@@ -7,7 +7,7 @@ import pytest
 
 from scanengine._cli.main import main
 
-PARTS = "compiler vectors BLAS threads cache cpu PyCUDA driver NVRTC cuda MPI"
+PARTS = "compiler vectors BLAS threads cache cpu PyCUDA driver NVRTC cuBLAS cuda MPI"
 MPI = """
 import mpi4py
 assert mpi4py.rc.initialize is False
@@ -82,6 +82,12 @@ def test_broken_options_come_with_their_remedies_and_are_no_failure(tmp_path):
     assert "`chmod go-w` would stop); set SCANENGINE_FLAGS=cache_dir=" in lines["cache"]
     assert "1.2 cannot be imported (built for another NumPy); uninstall it" in lines["PyCUDA"]
     assert "(cannot load MPI library); install the system's Open MPI or MPICH" in lines["MPI"]
+
+
+def test_cublas_is_looked_for_in_the_toolkit(tmp_path):
+    (library := tmp_path / "lib64" / "libcublas.so.11").parent.mkdir()
+    subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", library], check=True)
+    assert doctor(CUDA_HOME=str(tmp_path))[1]["cuBLAS"].startswith("ok")
 
 
 @pytest.mark.cuda

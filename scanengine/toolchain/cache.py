@@ -141,8 +141,8 @@ def _digest(name: str, data: bytes) -> bytes:
 
 def _build(path: Path, recipe: Recipe) -> None:
     _sweep(path.parent)  # first, since that may be what makes room
-    workshop = tempfile.mkdtemp(dir=path.parent, prefix=f"build-{path.stem}-")
-    draft = Path(workshop, path.name)
+    build_directory = tempfile.mkdtemp(dir=path.parent, prefix=f"build-{path.stem}-")
+    draft = Path(build_directory, path.name)
     try:
         recipe.build(draft)
         digest = _digest(draft.name, draft.read_bytes())
@@ -158,7 +158,7 @@ def _build(path: Path, recipe: Recipe) -> None:
         _publish(source, kept := path.with_name(source.name))
         raise RuntimeError(f"{failure.summary} on {kept}:\n{_abridged(failure.output)}") from None
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(build_directory, ignore_errors=True)
 
 
 def _abridged(output: str) -> str:

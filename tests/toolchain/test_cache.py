@@ -148,11 +148,11 @@ pathlib.Path.{last_step} = lambda *arguments: (step(*arguments), os.kill(os.getp
 cache.cached({str(folder)!r}, cache.Recipe("a", [], ".so", lambda path: path.write_bytes({CODE})), print)
 """
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == -signal.SIGKILL
-    [workshop] = folder.glob("build-*")
+    [build_directory] = folder.glob("build-*")
     (own := folder / "build-release").mkdir()
     assert fetch(folder, load=cache.contents) == CODE
-    assert workshop.exists()  # for all that anyone can tell, it is still in use
-    for each in (workshop, own):
+    assert build_directory.exists()  # for all that anyone can tell, it is still in use
+    for each in (build_directory, own):
         os.utime(each, (time.time() - 7200,) * 2)
     fetch(folder, "b")
     assert list(folder.glob("build-*")) == [own]

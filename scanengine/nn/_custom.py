@@ -109,7 +109,7 @@ class Recurrent(RandomModule):
         mask = dropout_mask(self._random, self.recurrent_dropout, first[0]) if is_dropping else None
 
         def step(x_t: T.TensorVariable, state: State) -> State:
-            if mask is not None and isinstance(cell, MasksItself):
+            if mask is not None and isinstance(cell, MasksItself) and type(cell).forward is Cell.forward:
                 return cell._step(x_t, state, mask)
             seen = state if mask is None else (state[0] * mask, *state[1:])
             return _returned(form, cell(x_t, _in_form(form, seen)))

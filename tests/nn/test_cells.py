@@ -141,6 +141,15 @@ def test_recurrent_dropout_leaves_a_gru_bounded(rng):
     assert not np.allclose(y, layer.eval()(x)[0], atol=1e-3)
 
 
+def test_recurrent_dropout_keeps_the_forward_of_a_subclass():
+    class Raised(nn.GRUCell):
+        def forward(self, x, h=None):
+            return T.tanh(super().forward(x, h)) + 5
+
+    y, _ = nn.Recurrent(Raised(3, 8), recurrent_dropout=0.5)(np.ones((2, 4, 3), "float32"))
+    assert y.min() >= 4
+
+
 def test_the_backward_cell_has_weights_of_its_own():
     other = nn.GRUCell(3, 2)
     assert len(nn.Recurrent(nn.GRUCell(3, 4), bidirectional=True).parameters()) == 8

@@ -109,7 +109,7 @@ def _plain_cost(program):
 
 def each_pass_keeps_values(program, product_rows=None):
     """The graph as it is after each pass, interpreted, against the graph before the first."""
-    (inputs, token, outputs, _), arrays, dims = _first_call(program)
+    (inputs, token, outputs, *_), arrays, dims = _first_call(program)
     roots = outputs if token is None else (token, *outputs)
 
     def interpreted(roots):

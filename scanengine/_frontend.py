@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from scanengine._collector import without_full_collections
 from scanengine._locks import cached_property, new_lock
@@ -67,11 +67,18 @@ __all__ = [
 ]
 
 
-def trace_of(jitted: Jitted, examples: Sequence[Any]) -> tuple[Function, nests.Structure | None]:
-    """The function that `jitted` would call on arguments like `examples`, and the nest of its results."""
+class Trace(NamedTuple):
+    function: Function
+    of_results: nests.Structure | None
+    may_expire: bool
+    """Whether it read a module, whose next change would make another trace."""
+
+
+def trace_of(jitted: Jitted, examples: Sequence[Any]) -> Trace:
+    """What `jitted` would call on arguments like `examples`."""
     found = jitted._find(tuple(examples), {})
     assert found is not None
-    return found[0].function, found[0].of_results
+    return Trace(found[0].function, found[0].of_results, found[0].snapshot is not None)
 
 
 def seeded_stream(seed: TensorVariable) -> RandomStream:

@@ -69,7 +69,8 @@ class Differentiable:
         self._compiling = new_lock()
 
     def shared_arrays(self) -> list[Any]:
-        storages = self._original._storages
+        if not (storages := self._original._storages):
+            return []
         arrays = map(settled, list(map(array_of, storages)))
         return [s.move(x, self.function._backend.resident) for s, x in zip(storages, arrays, strict=True)]
 

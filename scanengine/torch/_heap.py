@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import operator
 import random
 import sys
 import types
@@ -20,7 +21,7 @@ from scanengine._frontend import static_key
 
 _PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range])
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _DEEPEST_OBJECT = 2
 """Below a module, plain objects are followed this far: to a configuration, but not all through a trainer."""
 
@@ -100,7 +101,7 @@ class Heap:
         elif depth < _DEEPEST_OBJECT and is_record(x):
             self._open(x, Container(vars(x), path, True, is_in_module), depth + is_in_module)
         else:
-            self.generators += [x] * isinstance(x, _GENERATORS)
+            self.generators += [x] * isinstance(x, GENERATORS)
             self._leaf(path, _key_of(x))
 
     def _leaf(self, path: Path, key: Hashable) -> None:
@@ -122,19 +123,26 @@ class Heap:
         for key in keys:
             self._visit(items[key], (path, key, holds_attributes), depth, is_in_module)
 
+    def replace(self, tensors: Sequence[Any]) -> None:
+        """Put `tensors` in place of its own."""
+        new = {id(old): x for old, x in zip(self.tensors, tensors, strict=True) if x is not old}
+        for items, *_ in self.containers if new else ():
+            assign(items, {key: _mapped(x, new.get) for key, x in entries_of(items).items()})
+
     @contextmanager
     def holding(self, tensors: Sequence[Any]) -> Iterator[list[Entries]]:
-        """Put `tensors` in place of its own, and give each container's entries. Then undo every change."""
-        new = dict(zip(map(id, self.tensors), tensors, strict=True))
-        originals = [entries_of(container.items) for container in self.containers]
-        swapped = [{key: _mapped(x, new.get) for key, x in entries.items()} for entries in originals]
+        """`replace` for a while, and give the entries from before. Then undo that, and every other change."""
+        originals = self.entries()
         try:
-            for container, entries in zip(self.containers, swapped, strict=True):
-                assign(container.items, entries)
-            yield swapped
+            self.replace(tensors)
+            yield originals
         finally:
             for container, entries in zip(self.containers, originals, strict=True):
                 assign(container.items, entries)
+
+    def entries(self) -> list[Entries]:
+        """What each container holds now."""
+        return [entries_of(container.items) for container in self.containers]
 
 
 def is_record(x: Any) -> bool:
@@ -185,7 +193,7 @@ def entries_of(items: Any) -> Entries:
 
 
 def are_same(a: Entries, b: Entries) -> bool:
-    return list(a) == list(b) and all(x is y for x, y in zip(a.values(), b.values(), strict=True))
+    return list(a) == list(b) and all(map(operator.is_, a.values(), b.values()))
 
 
 def assign(items: Any, entries: Entries) -> None:

@@ -22,14 +22,32 @@ _library.define(
     "Tensor[] cotangents) -> Tensor[]",
     tags=_TAGS,
 )
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
 FORWARD, BACKWARD = torch.ops.scanengine.forward.default, torch.ops.scanengine.backward.default
 
 
 def run(name: str, arguments: Sequence[Tensor], *, draws: bool = False) -> list[Tensor]:
     """The results of a program, recorded by autograd. See Note [Tickets] in ``_program.py``."""
     ticket = torch.randint(2**62, (), device="cpu") if draws else None
-    results: list[Tensor] = FORWARD(name, list(arguments), ticket, [])
+    is_direct = not torch.compiler.is_compiling() and _is_unobserved(arguments)
+    results: list[Tensor] = (_with_autograd if is_direct else FORWARD)(name, list(arguments), ticket, [])
     return results[:-1]
+
+
+def _is_unobserved(tensors: Sequence[Any]) -> bool:
+    """Whether the dispatcher would only pass the call on, which takes as long as a short loop."""
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
+    is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return not (has_modes or is_traced) and _PLAIN.issuperset(map(type, tensors))
+
+
+def _below_autograd(
+    name: str, arguments: list[Tensor], ticket: Tensor | None, wanted: list[int]
+) -> list[Tensor]:
+    if _is_unobserved(arguments):
+        return _forward(name, arguments, ticket, wanted)
+    with torch._C._AutoDispatchBelowAutograd():
+        return list(FORWARD(name, arguments, ticket, wanted))
 
 
 def _forward(name: str, arguments: list[Tensor], ticket: Tensor | None, wanted: list[int]) -> list[Tensor]:
@@ -68,10 +86,15 @@ def _fake_backward(
 
 def _with_autograd(name: str, arguments: list[Tensor], ticket: Tensor | None, _: list[int]) -> list[Tensor]:
     wanted = [at for at, x in enumerate(arguments) if x.requires_grad] if torch.is_grad_enabled() else []
+    if wanted and (joined := program_named(name).request(wanted).wanted) != tuple(wanted):
+        # Autograd would walk the history of an argument that is only detached, and find it freed.
+        arguments, wanted = (
+            [x if at in joined else x.detach() for at, x in enumerate(arguments)],
+            list(joined),
+        )
     if wanted or torch.autograd.forward_ad._current_level >= 0:  # a Function refuses a tangent
         return list(Scanengine.apply(name, ticket, wanted, *arguments))
-    with torch._C._AutoDispatchBelowAutograd():
-        return list(FORWARD(name, arguments, ticket, wanted))
+    return _below_autograd(name, arguments, ticket, wanted)
 
 
 class Scanengine(torch.autograd.Function):  # type: ignore[misc]
@@ -79,8 +102,7 @@ class Scanengine(torch.autograd.Function):  # type: ignore[misc]
     def forward(
         context: Any, name: str, ticket: Tensor | None, wanted: list[int], *arguments: Tensor
     ) -> tuple[Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
-            results = FORWARD(name, list(arguments), ticket, wanted)
+        results = _below_autograd(name, list(arguments), ticket, wanted)
         context.program, context.wanted = program_named(name), wanted
         context.save_for_backward(ticket, results[-1], *arguments)
         seeded = context.program.request(wanted).seeded
@@ -90,22 +112,20 @@ class Scanengine(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        program, (ticket, token, *arguments) = context.program, context.saved_tensors
+        program = context.program
         request = program.request(context.wanted, [at for at, g in enumerate(given) if g is not None])
-        cotangents = [given[at] for at in request.seeded]
         if not all(request):
-            found = []
-        elif torch.is_grad_enabled():
+            return (None,) * len(context.needs_input_grad)
+        (ticket, token, *arguments), cotangents = context.saved_tensors, [given[at] for at in request.seeded]
+        if torch.is_grad_enabled():
             inputs = [*arguments, *program.shared_tensors(ticket, token), *cotangents]
             found = run(program.pullback(request).name, inputs)
+        elif _is_unobserved([token, *cotangents]):
+            found = program.backward(arguments, ticket, token, request, cotangents)
         else:
             found = BACKWARD(program.name, arguments, ticket, token, *map(list, request), cotangents)
-        return (
-            None,
-            None,
-            None,
-            *map(dict(zip(request.wanted, found, strict=False)).get, range(len(arguments))),
-        )
+        gradients = dict(zip(request.wanted, found, strict=True))
+        return None, None, None, *map(gradients.get, range(len(arguments)))
 
 
 _library.impl("forward", _forward, "CompositeExplicitAutograd")

@@ -34,7 +34,8 @@ class _Kept(np.ndarray[Any, Any]):
     """The memory of a token."""
 
     tape: Tape | None
-    shared: list[Any]
+    arrays: list[Any]
+    """The arguments, then the shared variables."""
 
 
 _programs: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
@@ -71,23 +72,21 @@ class Program:
         self, arguments: Sequence[Tensor], ticket: Tensor | None, wanted: Sequence[int]
     ) -> list[Tensor]:
         """The results, and last a token."""
-        kept, engine = np.zeros(1, np.uint8).view(_Kept), self.engine
+        kept, request = _Kept(1, np.uint8, bytearray(1)), self.request(wanted, self._seeded)
         results: list[Tensor] = []
-        request = self.request(wanted, self._seeded)
 
         def run(shared: list[Any]) -> list[Any]:
-            kept.shared = shared
-            found, kept.tape = engine.forward([*arrays, *shared], request if all(request) else None)
-            results.extend(as_tensor(y, stream) for y in found[: len(self.dtypes)])
+            kept.arrays = [*map(as_array, arguments), *shared]
+            found, kept.tape = self.engine.forward(kept.arrays, request if all(request) else None)
+            results.extend([as_tensor(y, stream) for y in found[: len(self.dtypes)]])
             return found[len(self.dtypes) :]
 
         with on_current_stream(self.device) as stream:
-            arrays = list(map(as_array, arguments))
             if ticket is None or (_is_recomputing() and int(ticket) in self._tickets):
                 run(self._shared(ticket))
             else:
-                engine.updating(run)
-                self._file(int(ticket), kept.shared)
+                self.engine.updating(run)
+                self._file(int(ticket), kept.arrays[len(arguments) :])
         token = torch.from_numpy(kept)
         _tokens[token.data_ptr()] = kept
         return [*results, token]
@@ -102,8 +101,10 @@ class Program:
     ) -> list[Tensor]:
         self._seeded, kept = request.seeded, _tokens.get(token.data_ptr())
         with on_current_stream(self.device) as stream:
-            arrays = [*map(as_array, arguments), *(self._shared(ticket) if kept is None else kept.shared)]
-            tape = None if kept is None else kept.tape
+            if kept is None:
+                arrays, tape = [*map(as_array, arguments), *self._shared(ticket)], None
+            else:
+                arrays, tape = kept.arrays, kept.tape
             found = self.engine.backward(arrays, request, list(map(as_array, cotangents)), tape)
             return [as_tensor(gradient, stream) for gradient in found]
 
@@ -116,8 +117,8 @@ class Program:
 
     def shared_tensors(self, ticket: Tensor | None, token: Tensor) -> list[Tensor]:
         """The shared variables as a forward pass saw them."""
-        kept = _tokens.get(token.data_ptr())
-        arrays = self._shared(ticket) if kept is None else kept.shared
+        kept, arrays = _tokens.get(token.data_ptr()), self._shared(ticket)
+        arrays = arrays if kept is None else kept.arrays[len(kept.arrays) - len(arrays) :]
         on_host = (x.copy() if isinstance(x, np.ndarray) else x.get() for x in arrays)
         return [as_tensor(x).to(torch_device(self.device)) for x in on_host]
 

@@ -55,13 +55,11 @@ def _on_cuda_stream(ordinal: int) -> Iterator[int]:
 
 def as_array(tensor: Tensor) -> Any:
     """The tensor's own memory, if it is contiguous."""
-    tensor = tensor.detach().resolve_neg()
     if tensor.is_cuda:
-        return imported(tensor)
-    tensor = tensor.contiguous()
+        return imported(tensor.detach().resolve_neg())
     if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy()
+        return as_array(tensor.detach().resolve_neg().view(torch.int16)).view(ml_dtypes.bfloat16)
+    return tensor.contiguous().numpy(force=True)
 
 
 def as_tensor(array: Any, stream: int | None = None) -> Tensor:

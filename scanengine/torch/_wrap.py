@@ -21,6 +21,7 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import Function, Jitted, nests, static_key, trace_of
 from scanengine.torch._heap import Heap, spelt, steps_of
+from scanengine.torch._modes import settings
 from scanengine.torch._operators import run
 from scanengine.torch._program import Program
 from scanengine.torch._tensors import ENGINE_DTYPES, as_tensor, engine_device
@@ -55,6 +56,7 @@ class _Wrapper:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn, self.signature = fn, inspect.signature(fn)
         self._traces: dict[Hashable, tuple[Jitted, list[Any], dict[Function, Program]]] = {}
+        self.may_expire = False
         self.nests = SimpleNamespace()
         """Of each program's results, by its name. PyTorch's compiler can guard no class in a constant."""
 
@@ -68,7 +70,7 @@ class _Wrapper:
         jitted, examples, programs = self._traces[key]
         token = _tracing.set(call)
         try:
-            function, of_results = trace_of(jitted, examples)
+            function, of_results, may_expire = trace_of(jitted, examples)
         finally:
             _tracing.reset(token)
         if function not in programs:
@@ -76,6 +78,7 @@ class _Wrapper:
                 delattr(self.nests, programs.pop(oldest).name)
             programs[function] = Program(function, device, is_dense=True)
             setattr(self.nests, programs[function].name, of_results)
+        self.may_expire |= may_expire
         return programs[function]
 
     def _traced(self, *leaves: T.TensorVariable) -> Any:
@@ -111,19 +114,18 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
         program = wrapper.program(call, kinds, devices)
         return program.name, program.engine.has_updates
 
-    @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def looked_up(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, bool, list[Tensor]]:
         given = signature.bind(*args, **kwargs).arguments
         fixed = {name: _settled(x) for name, x in given.items() if name in static}
         owners = {name: x for name, x in given.items() if name not in static and _is_owner(name, x)}
         arrays = {name: x for name, x in given.items() if name not in fixed and name not in owners}
         leaves, structure = nests.flatten(arrays)
-        settings: list[Any] = []
+        plain: list[Any] = []
         if owners and torch.compiler.is_compiling():
             # What is read here is guarded, so a change of `training` compiles again.
-            of_tensors, of_settings = paths_in(tuple(owners), *owners.values())
+            of_tensors, of_plain = paths_in(tuple(owners), *owners.values())
             leaves += [_follow(owners, steps) for steps in of_tensors]
-            settings = [_settled(_follow(owners, steps)) for steps in of_settings]
+            plain = [_settled(_follow(owners, steps)) for steps in of_plain]
         elif owners:
             leaves += Heap(owners).tensors
         devices = tuple([x.device for x in leaves if isinstance(x, Tensor)])
@@ -131,15 +133,37 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
         kinds: tuple[Any, ...] = tuple(
             [(x.dtype, x.ndim) if isinstance(x, Tensor) else _kind_of(x) for x in leaves]
         )
-        about = structure, kinds, devices, (*fixed, *owners), len(fixed), tuple(settings)
+        about = structure, kinds, devices, (*fixed, *owners), len(fixed), tuple(plain)
         name, draws = compiled(about, *fixed.values(), *owners.values())
         tensors = [
             x if isinstance(x, Tensor) else torch.tensor(x, dtype=_NUMBERS[kind], device="cpu")
             for x, kind in zip(leaves, kinds, strict=True)
         ]
+        return name, draws, tensors
+
+    seen: dict[Hashable, tuple[str, bool]] = {}
+    """A short cut, for calls with nothing but tensors by position."""
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        key, tensors = (None, []) if torch.compiler.is_compiling() or static or kwargs else _plain_key(args)
+        if key is not None and key in seen and not wrapper.may_expire:
+            name, draws = seen[key]
+        else:
+            name, draws, tensors = looked_up(args, kwargs)
+            if key is not None:
+                seen[key] = name, draws
         return nests.unflatten(getattr(wrapper.nests, name), run(name, tensors, draws=draws))
 
     return call
+
+
+def _plain_key(args: Sequence[Any]) -> tuple[Hashable, list[Tensor]]:
+    leaves, structure = nests.flatten(args)
+    kinds = [(x.dtype, x.ndim, x.device) for x in leaves if isinstance(x, Tensor)]
+    if len(kinds) < len(leaves) or torch._C._is_any_autocast_enabled():
+        return None, []
+    return (structure, *kinds, *settings()), leaves
 
 
 def _is_owner(name: str, x: Any) -> bool:

@@ -1,0 +1,1 @@
+"""From a rolled recording to functions of the engine."""

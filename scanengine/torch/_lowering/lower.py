@@ -1,0 +1,157 @@
+"""From a template to a function of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import scanengine as se
+import scanengine.tensor as T
+from scanengine._frontend import Function, GradientRule, inherit, seeded_stream
+from scanengine.torch._ir import COTANGENTS, FUNCTION, NARROW, OVERWRITE, SELECT, Call, Loop, Value, walk
+from scanengine.torch._lowering.template import Affine, Linear, Real, Size, Table, Template
+from scanengine.torch._rules import apply_rule, window
+from scanengine.torch._tensors import ENGINE_DTYPES
+
+
+def lower(template: Template, guess: Sequence[Linear], device: str) -> Function:
+    """It takes the template's inputs, its tables, its reals, an empty array of its length, and a seed."""
+    anchor, seed = T.tensor("length", shape=(None, 0), dtype="bool"), T.lscalar("seed")
+    reals = T.tensor("numbers", shape=(len(template.reals),), dtype="float64")
+    lowering = _Lowering([each.at(anchor.shape[0]) for each in guess], reals, seeded_stream(seed))
+    inputs = []
+
+    def declared(shape: Sequence[Size], dtype: Any) -> T.TensorVariable:
+        sizes = list(map(lowering.number, shape))
+        inputs.append(T.tensor(shape=[n if isinstance(n, int) else None for n in sizes], dtype=dtype))
+        return T.specify_shape(inputs[-1], sizes)
+
+    for x, shape in zip(template.inputs, template.shapes, strict=True):
+        lowering.values[x] = declared(shape, ENGINE_DTYPES[x.dtype])
+    for at, (table, shape) in enumerate(zip(template.tables, template.table_shapes, strict=True)):
+        lowering.tables[at] = declared(shape, table.dtype)
+    lowering.run(template.statements)
+    outputs = [lowering.values[x] for x in template.outputs]
+    return se.function([*inputs, reals, anchor, seed], outputs, device=device, on_unused_input="ignore")
+
+
+class _Lowering:
+    def __init__(self, sizes: Sequence[Any], reals: T.TensorVariable, stream: se.RandomStream) -> None:
+        self.values: dict[Value, Any] = {}
+        self.tables: dict[int, T.TensorVariable] = {}
+        """What is left of each, at the present steps."""
+        self._sizes, self._reals, self._stream = sizes, reals, stream
+        self._counters: list[T.TensorVariable] = []
+        self._rules: dict[Value, GradientRule] = {}
+
+    def number(self, number: Any) -> Any:
+        match number:
+            case Size(position):
+                return self._sizes[position]
+            case Real(position):
+                return self._reals[position]
+            case Table(position):
+                return self.tables[position]
+            case Affine(first, strides):
+                steps = zip(strides, self._counters, strict=False)
+                return sum((stride * counter for stride, counter in steps if stride), self.number(first))
+        return number
+
+    def run(self, statements: Sequence[Call | Loop]) -> None:
+        for statement in statements:
+            with inherit(statement.site.origin):
+                results = self._call(statement) if isinstance(statement, Call) else self._loop(statement)
+            self.values.update(zip(statement.results, results, strict=True))
+
+    def _arguments(self, call: Call) -> list[Any]:
+        return call.arguments((self.values[x] for x in call.operands), map(self.number, call.numbers))
+
+    def _call(self, call: Call) -> Sequence[T.TensorVariable]:
+        arguments = self._arguments(call)
+        if call.op is COTANGENTS:
+            rule = self._rules[call.results[0]] = GradientRule(arguments[0])
+            return [*rule.results, *rule.cotangents]
+        if call.op is FUNCTION:
+            _, values, _, inputs, gradients = arguments
+            if not gradients:
+                return list(map(se.disconnected_grad, values))
+            return self._rules[call.arguments()[2]].attach(inputs, gradients)
+        if call.op is OVERWRITE:
+            rule = GradientRule(arguments[1:])
+            return rule.attach(arguments[:1], rule.cotangents)
+        results = apply_rule(call, arguments, self._stream)
+        return list(map(se.disconnected_grad, results)) if call.is_detached else results
+
+    def _loop(self, loop: Loop) -> list[T.TensorVariable]:
+        trips, values, outer_tables = self.number(loop.trips), self.values, self.tables
+        rows = {each.row: values[each.whole] for each in loop.sequences}
+        body = list(self._hoisted(loop, trips, rows))
+        tables = {at: outer_tables[at] for at in _tables_along(loop, len(self._counters))}
+
+        def step(state: list[Any], x: tuple[Any, list[Any], dict[int, Any]]) -> tuple[list[Any], list[Any]]:
+            counter, given, self.tables = *x[:2], outer_tables | x[2]
+            values.update(
+                zip([*(carry.current for carry in loop.carries), *rows], [*state, *given], strict=True)
+            )
+            self._counters.append(counter)
+            self.run(body)
+            self._counters.pop()
+            return [values[carry.next] for carry in loop.carries], [values[each.row] for each in loop.outputs]
+
+        step.__name__ = "<step>"  # which is no name, so that a message gives the user's line instead
+        initial = [values[carry.initial] for carry in loop.carries]
+        sequences = T.arange(trips), list(rows.values()), tables
+        finals, stacked = se.recur(step, initial, sequences, checkpoint=loop.checkpoint)
+        self.tables = outer_tables
+        return [*finals, *stacked]
+
+    def _hoisted(self, loop: Loop, trips: Any, rows: dict[Value, Any]) -> Iterator[Call | Loop]:
+        """Lower the calls that are the same at every step, add to `rows` those that walk along an array, and
+        give the rest."""
+        varying, depth = set(loop.parameters), len(self._counters)
+        for call in loop.body:
+            if isinstance(call, Call) and varying.isdisjoint(call.operands) and not _stays(call):
+                moving = [x for x in call.numbers if _moves(x, depth)]
+                if not moving:
+                    self.run([call])
+                    continue
+                with inherit(call.site.origin):
+                    if (sequence := self._sequence(call, trips, depth)) is not None:
+                        rows[call.results[0]] = sequence
+            varying.update(call.results)
+            if call.results[0] not in rows:
+                yield call
+
+    def _sequence(self, call: Call, trips: Any, depth: int) -> T.TensorVariable | None:
+        """All the rows, or all the adjacent windows, that `call` takes in turn."""
+        if call.op not in (SELECT, NARROW) or not isinstance(start := call.numbers[0], Affine):
+            return None
+        if any(not isinstance(x, Size) for x in call.numbers[1:]):
+            return None
+        x, dim, first, *width = self._arguments(call)
+        stride = start.strides[depth]
+        first = first + stride * (trips - 1) if stride < 0 else first
+        if not width:
+            whole = window(x, dim, first, trips, abs(stride))
+        elif isinstance(width[0], int) and width[0] == abs(stride):
+            shape = (*x.shape[:dim], trips, width[0], *x.shape[dim + 1 :])
+            whole = window(x, dim, first, trips * width[0]).reshape(shape)
+        else:
+            return None
+        whole = T.moveaxis(whole, dim, 0)
+        return T.flip(whole, 0) if stride < 0 else whole
+
+
+def _stays(call: Call) -> bool:
+    return call.op.is_random or call.op in (COTANGENTS, FUNCTION)
+
+
+def _moves(number: Any, depth: int) -> bool:
+    if isinstance(number, Affine):
+        return number.strides[depth] != 0
+    return isinstance(number, Table) and number.depth <= depth
+
+
+def _tables_along(loop: Loop, depth: int) -> list[int]:
+    numbers = (x for call in walk(loop.body) if isinstance(call, Call) for x in call.numbers)
+    return [x.position for x in numbers if isinstance(x, Table) and _moves(x, depth)]

@@ -1,0 +1,75 @@
+"""A loop and the calls round it, run by the engine as one operator."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scanengine._frontend import new_lock
+from scanengine.torch._ir import Call, Statement, Value, free_values, walk
+from scanengine.torch._lowering.lower import lower
+from scanengine.torch._lowering.template import Linear, Template
+from scanengine.torch._modes import settings
+from scanengine.torch._operators import run
+from scanengine.torch._program import Program
+from scanengine.torch._tensors import engine_device
+
+_MAX_TEMPLATES = 256
+_programs: OrderedDict[Hashable, list[tuple[list[Linear], Program]]] = OrderedDict()
+_compiling = new_lock()
+
+
+def _program_for(template: Template, device: str) -> Program:
+    with _compiling:
+        key = template.key, device, settings()
+        known = _programs[key] = _programs.pop(key, [])
+        if len(_programs) > _MAX_TEMPLATES:
+            _programs.popitem(last=False)
+        for guess, program in known:
+            if template.fits(guess):
+                return program
+        guess = template.guess()
+        known.append((guess, Program(lower(template, guess, device), device, is_dense=False)))
+        return known[-1][1]
+
+
+def device_of(statements: Sequence[Statement]) -> torch.device:
+    """A loop on a GPU may hold scalars of the CPU's."""
+    devices = {x.device for statement in walk(statements) for x in statement.results}
+    engine_device(on_gpus := [device for device in devices if device.type != "cpu"])
+    return on_gpus[0] if on_gpus else torch.device("cpu")
+
+
+class Region:
+    def __init__(self, statements: Sequence[Statement], results: Sequence[Value]) -> None:
+        self.statements, self.results = statements, tuple(results)
+        self.operands = tuple(free_values(statements, results))
+        self.template = template = Template(statements, self.operands, results)
+        self._device = device_of(statements)
+        self._has_other_devices = any(x.device != self._device for x in (*self.operands, *results))
+        self._draws = any(isinstance(each, Call) and each.op.is_random for each in walk(statements))
+        with torch.inference_mode(False):
+            numbers = [*template.tables, np.array(template.reals, np.float64)]
+            self._numbers = [torch.from_numpy(np.ascontiguousarray(x)).to(self._device) for x in numbers]
+            self._anchor = torch.empty((template.length, 0), dtype=torch.bool, device="cpu")
+            self._no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return _program_for(self.template, engine_device([self._device]))
+
+    def run(self, operands: Sequence[Tensor], length: int | None = None) -> list[Tensor]:
+        """A `length` of its own is for a loop that takes all its rows from `operands`."""
+        device = self._device
+        seed = torch.randint(2**62, (), device="cpu") if self._draws else self._no_seed
+        anchor = self._anchor if length is None else self._anchor.new_empty((length, 0))
+        arguments = [x.to(device) for x in operands] if self._has_other_devices else operands
+        results = run(self.program.name, [*arguments, *self._numbers, anchor, seed])
+        if self._has_other_devices:
+            return [y.to(value.device) for y, value in zip(results, self.results, strict=True)]
+        return results

@@ -1,0 +1,39 @@
+"""Which calls the engine can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from scanengine.torch._errors import CompileError, refusal
+from scanengine.torch._ir import COTANGENTS, FUNCTION, OVERWRITE, Call, Statement
+from scanengine.torch._rules import rule_for
+from scanengine.torch._tensors import ENGINE_DTYPES
+
+
+def first_refusal(body: Iterable[Statement]) -> CompileError | None:
+    """Why a step cannot be compiled. Its inner loops have been checked as they were made."""
+    calls = [each for each in body if isinstance(each, Call)]
+    for call in calls:
+        if call.application and call.application.refusal:
+            return call.application.refusal
+    for call in calls:
+        if found := why_unsupported(call):
+            return refusal(f"{found[0]} in a loop", call.site.origin, found[1])
+    return None
+
+
+def why_unsupported(call: Call) -> tuple[str, str] | None:
+    """What is in the way, and the way out."""
+    for x in (*call.operands, *call.results):
+        if x.dtype.is_complex:
+            return "complex numbers", "keep the real and the imaginary parts in tensors of their own"
+        if x.dtype not in ENGINE_DTYPES:
+            return f"a tensor of {x.dtype}", "convert it to another dtype before the loop"
+        if x.device.type not in ("cpu", "cuda"):
+            return f"a tensor on {x.device}", "scanengine runs on cpu or cuda"
+    if call.op in (COTANGENTS, FUNCTION, OVERWRITE) or rule_for(call):
+        return None
+    return (
+        f"the operation `{call.op.run}`",
+        "do it for all steps at once, before or after the loop, or write it in simpler operations",
+    )

@@ -1,0 +1,42 @@
+"""The modes of PyTorch's under which a call may be made."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+import scanengine as se
+from scanengine._frontend import current_origin
+from scanengine.torch._errors import refusal
+
+
+def modes() -> Hashable:
+    """The global switches that change which operators a call reaches."""
+    casts = torch._C._is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
+    )
+    defaults = torch.get_default_dtype(), torch._C._len_torch_function_stack() and torch.get_default_device()
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, defaults
+
+
+def settings() -> tuple[Any, ...]:
+    """The engine's, which a function keeps as they were when it was made."""
+    return tuple(vars(se.config).values())
+
+
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise refusal("a call under a torch.func transform", current_origin(), "use torch.autograd")
+
+
+def outside_the_compiler(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `torch.compile`, a call of `fn` breaks the graph. Nothing imports that compiler otherwise."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn)(*args, **kwargs)
+
+    return call

@@ -1,0 +1,142 @@
+"""A recording, ready to run on new tensors: regions for the engine, and calls that PyTorch makes again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scanengine.torch._heap import Heap
+from scanengine.torch._ir import STACK, Call, Statement, Value
+from scanengine.torch._lowering.partition import partition
+from scanengine.torch._lowering.region import Region
+from scanengine.torch._record.effects import Thawer
+from scanengine.torch._record.recorder import tensors_in
+from scanengine.torch._record.recording import Input, Recording, stand_in_for
+from scanengine.torch._rolling.roll import roll
+
+
+class Plan:
+    def __init__(self, recording: Recording) -> None:
+        self._constants, needed = dict(recording.constants), recording.needed
+        self.parts = partition(fold_constants(roll(recording.calls, needed), self._constants), needed)
+        last_use = {x: at for at, part in enumerate(self.parts) for x in part.operands}
+        last_use |= dict.fromkeys(needed, len(self.parts))
+        self._dying: list[list[Value]] = [[] for _ in range(len(self.parts) + 1)]
+        for x, at in last_use.items():
+            self._dying[at].append(x)
+        self._constants = {x: tensor for x, tensor in self._constants.items() if x in last_use}
+        self._inputs = recording.inputs
+        self._read = [each for each in self._inputs if each.value in last_use]
+        self._written = [each for each in self._inputs if each.final or each.is_detached]
+        self._outputs, self._result, self._changes = recording.outputs, recording.result, recording.changes
+        self._has_gradient = any(each.is_active for each in self._outputs)
+
+    def suits(self, heap: Heap) -> bool:
+        """False if a tensor that the plan writes now shares its memory with another."""
+        if not self._written:
+            return True
+        memories = [_memory_of(each.tensor(heap)) for each in self._inputs]
+        return all(memories.count(_memory_of(each.tensor(heap))) == 1 for each in self._written)
+
+    def run(self, heap: Heap) -> Any:
+        values = dict(self._constants)
+        with as_recorded(self._has_gradient):
+            for each in self._read:  # autograd may keep the old contents of one that is written
+                values[each.value] = each.tensor(heap).clone() if each.final else each.tensor(heap)
+            for part, dying in zip(self.parts, self._dying, strict=False):
+                operands = [values[x] for x in part.operands]
+                results = part.run(operands) if isinstance(part, Region) else _replay(part, operands)
+                values.update(zip(part.results, results, strict=True))
+                for x in dying:
+                    del values[x]
+            outputs = self._finish(values, heap)
+        thawer = Thawer(heap, outputs.__getitem__)
+        result = thawer.make(self._result)
+        for change in self._changes:
+            thawer.apply(change)
+        return result
+
+    def _finish(self, values: dict[Value, Tensor], heap: Heap) -> list[Tensor]:
+        """Write the inputs, and give the outputs, which share memory just where they do in eager mode."""
+        taken = {_memory_of(x) for x in (*self._constants.values(), *(x.tensor(heap) for x in self._read))}
+        roots: dict[int, Tensor] = {}
+        for value, _, memory, is_active in self._outputs:
+            if memory >= 0 and memory not in roots:
+                tensor = (values[value] if is_active else values[value].detach()).contiguous()
+                roots[memory] = tensor.clone() if _memory_of(tensor) in taken else tensor
+                taken.add(_memory_of(roots[memory]))
+                if is_active and not tensor.requires_grad:  # all that had a gradient was overwritten
+                    roots[memory] = stand_in_for(roots[memory], is_active=True)
+        for each in self._written:
+            write_back(each.tensor(heap), each, each.final and values[each.final])
+        outputs = []
+        for _, path, memory, _ in self._outputs:
+            tensor = roots[memory] if memory >= 0 else self._inputs[-1 - memory].tensor(heap)
+            for view in path:
+                tensor = view.op.call(view.op.bind([tensor, *view.arguments], {}))
+            outputs.append(tensor)
+        return outputs
+
+
+def fold_constants(statements: Sequence[Statement], constants: dict[Value, Tensor]) -> list[Statement]:
+    """A tensor that each step makes from a Python number is stacked once, and not at every call."""
+    kept: list[Statement] = []
+    for call in statements:
+        if isinstance(call, Call) and call.op is STACK and all(x in constants for x in call.operands):
+            with torch.inference_mode(False):
+                [constants[call.results[0]]] = _replay(call, [constants[x] for x in call.operands])
+        else:
+            kept.append(call)
+    return kept
+
+
+def as_recorded(has_gradient: bool) -> ExitStack:
+    """A recording holds the casts that autocast made, and may have switched gradients on."""
+    modes = ExitStack()
+    if torch._C._is_any_autocast_enabled():
+        modes.enter_context(torch._C._DisableAutocast())
+    if has_gradient and not torch.is_grad_enabled():
+        modes.enter_context(torch.enable_grad())
+    return modes
+
+
+def write_back(tensor: Tensor, how: Input, final: Tensor | None) -> None:
+    if how.is_detached:
+        tensor.detach_()
+    if final is not None and how.is_tracked:
+        tensor.copy_(final)
+    elif final is not None:
+        (tensor.detach() if how.is_versioned else tensor.data).copy_(final.detach())
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def _replay(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not call.is_detached):
+        if application := call.application:
+            given = (x.clone() if application.is_in_place else x for x in operands)
+            arguments = [next(given) if isinstance(x, Value) else x for x in application.arguments]
+            results = list(tensors_in(application.function.apply(*arguments)))
+        else:
+            results = _called(call, call.arguments(operands))
+    if any(y.shape != value.shape for y, value in zip(results, call.results, strict=True)):
+        raise RuntimeError(
+            f"the operation at {call.site.origin.where()} has given another shape than when it was recorded; "
+            "one that depends on a tensor's values must be called outside the compiled function"
+        )
+    return results
+
+
+def _called(call: Call, arguments: list[Any]) -> list[Tensor]:
+    for at in call.op.written:
+        x = arguments[at]
+        arguments[at] = [each.clone() for each in x] if isinstance(x, list) else x if x is None else x.clone()
+    written = list(tensors_in([arguments[at] for at in call.op.written]))
+    returned = tensors_in(call.op.call(arguments))
+    return [*written, *(y for y in returned if not any(y is x for x in written))]

@@ -1,0 +1,1 @@
+"""Running the user's code once, and writing down what it does."""

@@ -1,0 +1,397 @@
+"""Running PyTorch code as it is, and writing down each ATen operator that it reaches."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from scanengine.torch._errors import CompileError, refusal
+from scanengine.torch._ir import SELECT, Builder, Operator, Value, aten, operator_of
+from scanengine.torch._record.memory import Alias, Memory
+from scanengine.torch._record.views import KNOWN_VIEWS, UNTRACKED, View, views_of
+from scanengine.torch._sites import Site, site_below
+
+_FILLERS = {"zero": 0, "zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "empty_permuted": 0}
+_FILLED = {
+    name: number
+    for stem, number in {**_FILLERS, "full": "fill_value", "scalar_tensor": "s"}.items()
+    for name in (stem, f"{stem}_like", f"new_{stem}")
+}
+"""The operators that only fill a tensor, with the number or the parameter that gives it."""
+_ASSERTIONS = ("_is_all_true", "_is_any_true")
+"""What PyTorch's own checks of arguments branch on. They are made while recording, and not later."""
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+"""Their schemas do not say that they write the running statistics."""
+_BATCH_NORM = operator_of(aten._native_batch_norm_legit_functional.default)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+USE_WHERE = "choose with torch.where and keep numbers as tensors, or pass the number in as an argument"
+
+
+@dataclass
+class External:
+    """A tensor that was there before the recording."""
+
+    tensor: Tensor
+    value: Value
+    memory: Memory
+    was_active: bool
+    backup: Tensor | None = None
+    """Its elements, once something writes to it."""
+    is_detached: bool = False
+    """Whether ``detach_`` was called on it."""
+    is_versioned: bool = False
+    """Whether autograd was told of a write."""
+    shares_memory: bool = False
+
+
+def tensors_in(x: Any) -> Iterator[Tensor]:
+    if isinstance(x, Tensor):
+        yield x
+    elif isinstance(x, list | tuple):
+        for item in x:
+            yield from tensors_in(item)
+
+
+def random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    """It sits below autograd and autocast, whose work it sees and whose flags it follows.
+
+    A refusal waits until the code has finished, so that a wrong shape further on is reported first.
+    """
+
+    def __init__(self, entry: FrameType) -> None:
+        super().__init__()
+        self.entry = entry
+        self.builder = Builder()
+        self.externals: dict[Memory, External] = {}
+        self.constants: dict[Value, Tensor] = {}
+        self.refusal: CompileError | None = None
+        self.history: list[Site] = []
+        self.site: Site | None = None
+        """That of the Python-level call in progress."""
+        self.has_hidden_calls = False
+        """Whether anything was recorded that no Python-level call shows."""
+        self.allows_items = False
+        self.indices: Sequence[Tensor] = ()
+        """The scalar tensors in the key of the indexing in progress."""
+        self.backward_began: int | None = None
+        """While a `torch.autograd.Function`'s backward runs, the number of calls before it."""
+        self.random_state: list[Tensor] | None = None
+        self.borrowed: list[tuple[Tensor, Value, Memory, Site]] = []
+        """The constants whose memory is a NumPy array's."""
+        self._index: Value | None = None
+        self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
+        self._storages: dict[int, tuple[weakref.ref[Any], Memory]] = {}
+        self._interned: dict[Any, Value] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the callers keep PyTorch's compiler out, without the seconds that importing it takes
+
+    def refuse(self, what: str, way_out: str) -> None:
+        self.refusal = self.refusal or refusal(what, self.builder.site.origin, way_out)
+
+    def move_here(self) -> Site:
+        self.builder.site = site_below(self.entry)
+        return self.builder.site
+
+    # Tensors.
+
+    def bind(self, tensor: Tensor, alias: Alias) -> None:
+        self._aliases[id(tensor)] = weakref.ref(tensor), alias
+
+    def known_alias(self, tensor: Tensor) -> Alias | None:
+        found = self._aliases.get(id(tensor))
+        return found[1] if found and found[0]() is tensor else None
+
+    def alias(self, tensor: Tensor) -> Alias:
+        return self.known_alias(tensor) or self._adopt(tensor)
+
+    def create(self, tensor: Tensor, value: Value, *, is_active: bool = False) -> Alias:
+        """`tensor` has memory of its own, which holds `value`."""
+        self.bind(tensor, alias := Alias(Memory(self.builder, value, is_active=is_active)))
+        if tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            self._storages[id(storage)] = weakref.ref(storage), alias.memory
+        return alias
+
+    def _memory_under(self, tensor: Tensor) -> Memory | None:
+        storage = tensor.untyped_storage() if tensor.layout is torch.strided else None
+        found = self._storages.get(id(storage))
+        return found[1] if found and found[0]() is storage else None
+
+    def _adopt(self, tensor: Tensor) -> Alias:
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_nested:
+            self.refuse(f"a tensor of the class {type(tensor).__name__}", "pass plain tensors")
+        value, sibling = Value.of(tensor), self._memory_under(tensor)
+        value.is_parameter = isinstance(tensor, torch.nn.Parameter)
+        alias = self.create(tensor, value, is_active=tensor.requires_grad)
+        alias.memory.born = -1
+        own = self.externals[alias.memory] = External(tensor, value, alias.memory, tensor.requires_grad)
+        if other := sibling and self.externals.get(sibling):
+            own.shares_memory = other.shares_memory = True
+            if other.backup is not None:
+                self._refuse_shared_write()
+        elif sibling:
+            self.refuse(
+                "a tensor that was made from another's memory behind PyTorch's back, as by nn.Parameter(x)",
+                "make it before the call, or use the other tensor itself",
+            )
+        return alias
+
+    def read(self, tensor: Tensor) -> Value:
+        return self.checked_alias(tensor).read()
+
+    def checked_alias(self, tensor: Tensor) -> Alias:
+        """Autograd has the last word on what has a gradient, since it sees what no operator shows."""
+        alias = self.alias(tensor)
+        if tensor.requires_grad == alias.memory.is_active or self.builder.is_nested:
+            return alias
+        if not tensor.requires_grad:
+            self.bind(tensor, alias := self._detached(alias))
+        elif tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf):
+            alias.memory.is_active = True
+        else:
+            self.refuse(
+                "a tensor whose derivative comes from TorchScript or from C++",
+                "use the Python source of that function, or call it outside the compiled one",
+            )
+        return alias
+
+    def _detached(self, alias: Alias) -> Alias:
+        return Alias(alias.memory.fork(alias.path, alias.read()))
+
+    def _encoded(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return self.read(x)
+        return [self._encoded(item) for item in x] if isinstance(x, list | tuple) else x
+
+    # Operators.
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if overload.namespace == "profiler":
+                return overload(*args, **kwargs)
+            if overload.namespace == "prims":  # which some decompositions reach
+                with self:
+                    return overload.impl_aten(*args, **kwargs)
+            if _is_composite(overload):  # which gets this far in inference mode
+                with self:
+                    return overload.decompose(*args, **kwargs)
+            if self.site is None:
+                self.has_hidden_calls = True
+                self.move_here()
+            op = operator_of(overload)
+            arguments = op.bind(args, kwargs)
+            if op.name in KNOWN_VIEWS and op.overload != "dtype":
+                return self._view(op, arguments)
+            if op.name in ("detach", "lift_fresh"):
+                return self._detach(arguments[0]) if op.name == "detach" else self._constant(arguments[0])
+            return self._compute(op, arguments)
+
+    def _view(self, op: Operator, arguments: list[Any]) -> Any:
+        base = arguments[0]
+        alias, shape, result = self._base_of_view(base), tuple(base.shape), op.call(arguments)
+        if op is SELECT and self._index is not None:
+            arguments[2], self._index = self._index, None
+        results = list(tensors_in(result))
+        for tensor, view in zip(results, views_of(op, arguments, shape, results), strict=True):
+            viewed = alias.viewed(self.builder, view)
+            if op.name in UNTRACKED:
+                self.create(tensor, viewed.read(), is_active=alias.memory.is_active)
+            else:
+                self.bind(tensor, viewed)
+        return result
+
+    def _base_of_view(self, base: Tensor) -> Alias:
+        alias = self.checked_alias(base)
+        is_cut_off = alias.memory.is_active and not (torch.is_grad_enabled() or self.builder.is_nested)
+        return self._detached(alias) if is_cut_off else alias
+
+    def _detach(self, base: Tensor) -> Tensor:
+        result, alias = aten.detach.default(base), self.alias(base)
+        is_unpacking = self.backward_began is not None and self.site is None
+        self.bind(result, alias if is_unpacking else self._detached(alias))
+        return result
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        if self.known_alias(tensor) is None:
+            data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+            value = Value.of(tensor, is_known=True)
+            value = self._interned.setdefault((value.shape, value.dtype, value.device, data), value)
+            if value not in self.constants:
+                with torch.inference_mode(False):
+                    self.constants[value] = tensor.clone()
+            memory = self.create(tensor, value).memory
+            if not tensor.untyped_storage().resizable():
+                self.borrowed.append((tensor, value, memory, self.builder.site))
+        return tensor
+
+    def _compute(self, op: Operator, arguments: list[Any]) -> Any:
+        written = list(tensors_in([arguments[at] for at in op.written]))
+        if updates_statistics := op.name in _BATCH_NORMS and arguments[5] and arguments[3] is not None:
+            written = arguments[3:5]
+        for tensor in written:
+            self._prepare_write(tensor, is_declared=not updates_statistics)
+        is_filler = op.name in _FILLED or op.name in ("copy", "fill")
+        encoded = [
+            x if at == 0 and is_filler and isinstance(x, Tensor) else self._encoded(x)
+            for at, x in enumerate(arguments)
+        ]
+        shapes = [x.shape for x in written]
+        result = self._draw(op, arguments) if op.is_random else op.call(arguments)
+        self._check(op, arguments, encoded, result)
+        fresh = [y for y in tensors_in(result) if not any(y is x for x in written)]
+        if not (fresh or written):
+            return result
+        if not written and self._is_view(op, arguments, encoded, fresh):
+            return result
+        tensors = [*fresh[:3], *written] if updates_statistics else [*written, *fresh]
+        op, encoded = (_BATCH_NORM, encoded) if updates_statistics else (op, encoded)
+        values = self._results(op, encoded, tensors)
+        read = tensors_in(arguments[1:] if is_filler else arguments)
+        is_active = torch.is_grad_enabled() and any(self.alias(x).memory.is_active for x in read)
+        old_shapes = dict(zip(map(id, written), shapes, strict=True))
+        for tensor, value in zip(tensors, values, strict=True):
+            has_gradient = is_active and (tensor.is_floating_point() or tensor.is_complex())
+            if id(tensor) not in old_shapes:
+                self.create(tensor, value, is_active=has_gradient)
+            elif old_shapes[id(tensor)] != tensor.shape or torch.Tag.inplace_view in op.run.tags:
+                self._resized(tensor, value, old_shapes[id(tensor)].numel())
+            elif updates_statistics:
+                self.write(tensor, self.builder.detach(value), is_active=False)
+            else:
+                self.write(tensor, value, is_active=has_gradient)
+        return result
+
+    def _results(self, op: Operator, arguments: list[Any], tensors: Sequence[Tensor]) -> Sequence[Value]:
+        """Append the call, in normal form if it only fills or copies."""
+        builder, name = self.builder, op.name
+        results = [Value.of(tensor) for tensor in tensors]
+        is_detached = not torch.is_grad_enabled() and self.backward_began is None
+        is_plain = tensors[0].layout is torch.strided
+        if name in _FILLED and is_plain:
+            names = [parameter.name for parameter in op.parameters]
+            number = arguments[names.index(given)] if isinstance(given := _FILLED[name], str) else given
+            return [builder.full(results[0], number)]
+        if name in ("clone", "_to_copy", "copy", "fill") and is_plain:
+            source = arguments[name in ("copy", "fill")]
+            if not isinstance(source, Value):
+                return [builder.full(results[0], source)]
+            value = builder.expand(builder.convert(source, results[0]), results[0].shape)
+            return [builder.detach(value) if is_detached else value]
+        builder.emit(op, arguments, *results).is_detached = is_detached
+        results[0].is_known |= name in _ASSERTIONS
+        return results
+
+    def _is_view(self, op: Operator, arguments: list[Any], encoded: list[Any], results: list[Tensor]) -> bool:
+        """Bind the result of an operator that is not among `KNOWN_VIEWS`, if it proves to be one."""
+        base, result = arguments[0] if arguments else None, results[0]
+        if op.name in _FILLED or not any(map(self._memory_under, results)):
+            return False
+        is_simple = len(results) == 1 and isinstance(base, Tensor)
+        if not is_simple or self._memory_under(base) is not self._memory_under(result):
+            self.refuse(f"`{op.run}`, whose results share memory in an unknown way", "call it outside")
+            return False
+        if op.name == "as_strided":
+            self.refuse("as_strided, which depends on a tensor's layout", "use slices, unfold or reshape")
+        alias = self._base_of_view(base)
+        rest = tuple(tuple(x) if isinstance(x, list) else x for x in encoded[1:])
+        self.bind(result, alias.viewed(self.builder, View(op, rest, tuple(result.shape), result.dtype)))
+        return True
+
+    def _check(self, op: Operator, arguments: list[Any], encoded: list[Any], result: Any) -> None:
+        """Refuse an operator by which Python learns what a tensor holds."""
+        tags = op.run.tags
+        if torch.Tag.data_dependent_output in tags:
+            if any(arguments[0] is index for index in self.indices):
+                self._index = encoded[0]
+            elif not (self.allows_items or self._are_known(arguments)):
+                self.refuse("a branch on a tensor's value, or a number that is read from one", USE_WHERE)
+        elif torch.Tag.dynamic_output_shape in tags or op.name == "_pack_padded_sequence":
+            masks = [x for x in tensors_in(arguments[1:]) if x.dtype in (torch.bool, torch.uint8)]
+            sources = {"index": masks, "_pack_padded_sequence": arguments[1:]}.get(op.name, arguments)
+            if not (self.allows_items or self._are_known(sources)):
+                self.refuse(
+                    f"`{op.name}`, whose shape depends on a tensor's values",
+                    "keep the shape, and mask with torch.where; or do this outside the compiled function",
+                )
+        elif op.run.namespace != "aten" and not _holds_only_tensors(result):
+            self.refuse(f"`{op.run}`, which returns more than tensors", "call it outside")
+
+    def _are_known(self, arguments: Any) -> bool:
+        return all(self.read(x).is_known for x in tensors_in(arguments))
+
+    def _draw(self, op: Operator, arguments: list[Any]) -> Any:
+        if any(isinstance(x, torch.Generator) for x in arguments):
+            self.refuse("a draw from a torch.Generator", "use the default generator, or pass the numbers in")
+        self.check_random_state()
+        result = op.call(arguments)
+        self.random_state = self.random_state and random_state()
+        return result
+
+    def check_random_state(self) -> None:
+        if self.random_state and not all(map(torch.equal, self.random_state, random_state())):
+            self.refuse("code that seeds PyTorch's generator", "seed it before the call")
+
+    # Writes.
+
+    def _prepare_write(self, tensor: Tensor, *, is_declared: bool) -> None:
+        alias = self.checked_alias(tensor)
+        memory = alias.memory
+        if not all(view.is_writable for view in (*memory.path, *alias.path)):
+            self.refuse("a write through an expanded or unusual view", "write to a clone, or to its base")
+        if memory.is_unversioned and memory.root.is_saved:
+            self.refuse(
+                "a write through `.data` to a tensor that the backward pass reads",
+                "make a new tensor; `x + (y - x).detach()` is `y` with the gradient of `x`",
+            )
+        if self.backward_began is not None and memory.root.born < self.backward_began:
+            self.refuse("a backward that writes to a tensor which it did not make", "write to a clone")
+        if external := self.externals.get(memory.root):
+            external.is_versioned |= is_declared and not memory.is_unversioned
+            if external.shares_memory:
+                self._refuse_shared_write()
+            if external.backup is None:
+                external.backup = external.tensor.detach().clone()
+
+    def _refuse_shared_write(self) -> None:
+        self.refuse("a write to a tensor that shares its memory with another", "pass a clone of one of them")
+
+    def write(self, tensor: Tensor, value: Value, *, is_active: bool) -> None:
+        alias = self.alias(tensor)
+        memory = alias.memory
+        if not all(view.is_writable for view in (*memory.path, *alias.path)):
+            return  # it has been refused
+        if torch.is_grad_enabled() or self.backward_began is not None:
+            memory.write(alias.path, value)
+            memory.is_active |= is_active
+        else:
+            memory.overwrite(alias.path, value)
+
+    def _resized(self, tensor: Tensor, value: Value, old_count: int) -> None:
+        """An empty tensor may grow, as it does when it is given for `out`."""
+        if old_count or self.alias(tensor).memory.root in self.externals:
+            self.refuse("a change of a tensor's size or memory in place", "make a new tensor")
+        self.create(tensor, value)
+
+
+@functools.cache
+def _is_composite(overload: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), _COMPOSITE))
+
+
+def _holds_only_tensors(x: Any) -> bool:
+    return all(map(_holds_only_tensors, x)) if isinstance(x, list | tuple) else isinstance(x, Tensor | None)

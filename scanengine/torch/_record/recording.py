@@ -1,0 +1,311 @@
+"""One run of the user's code, which leaves no trace but a program that does the same."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from scanengine._frontend import Origin, without_full_collections
+from scanengine.torch._errors import refusal
+from scanengine.torch._heap import Heap, entries_of, spelt, steps_of
+from scanengine.torch._ir import Call, Value
+from scanengine.torch._record.effects import Change, Freezer, Recipe
+from scanengine.torch._record.functions import current_recorder, intercepting_functions
+from scanengine.torch._record.memory import Alias, Path
+from scanengine.torch._record.python_calls import PythonCalls
+from scanengine.torch._record.python_state import (
+    Generators,
+    first_line_after_which,
+    named_tensors,
+    plain_part,
+    refusal_of_draw,
+    refuse_hooks,
+)
+from scanengine.torch._record.recorder import Recorder, random_state
+from scanengine.torch._record.script import Script
+from scanengine.torch._record.shape_errors import shape_error
+
+
+class Input(NamedTuple):
+    value: Value
+    source: int | Tensor
+    """A position among the heap's tensors, or one that the code found by itself, as a global."""
+    final: Value | None
+    """What it holds in the end, if it is written."""
+    was_active: bool
+    is_tracked: bool
+    """Whether `final` has a history of its own."""
+    is_versioned: bool
+    is_detached: bool
+
+    def tensor(self, heap: Heap) -> Tensor:
+        return heap.tensors[self.source] if isinstance(self.source, int) else self.source
+
+
+class Output(NamedTuple):
+    """Outputs with one `memory` are views of one tensor. That of an input is its position, made negative."""
+
+    value: Value
+    path: Path
+    memory: int
+    is_active: bool
+
+
+@dataclass
+class Recording:
+    calls: list[Call]
+    inputs: list[Input]
+    constants: dict[Value, Tensor]
+    outputs: list[Output]
+    result: Recipe
+    changes: list[Change]
+    script: Script | None = None
+
+    @property
+    def needed(self) -> list[Value]:
+        return [*(each.value for each in self.outputs), *(each.final for each in self.inputs if each.final)]
+
+
+class NewModules(Exception):
+    """The code used modules that the heap did not hold. With them among its roots, it can be recorded."""
+
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        self.modules = modules
+
+
+class _Interior(torch.autograd.Function):  # type: ignore[misc]
+    """The same memory, in a tensor that is no leaf, so that it may be written in place."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        return x.data
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> None:
+        return None
+
+
+def stand_in_for(tensor: Tensor, *, is_active: bool | None = None) -> Tensor:
+    """It tells an argument from a global that is the same tensor, and takes the history of any writes."""
+    with torch.inference_mode(False), torch.enable_grad():
+        stand_in = tensor.data
+        if tensor.requires_grad if is_active is None else is_active:
+            stand_in = (stand_in.clone() if stand_in.is_inference() else stand_in).requires_grad_()
+            stand_in = stand_in if tensor.is_leaf and is_active is None else _Interior.apply(stand_in)
+    vars(stand_in).update(vars(tensor))
+    return stand_in
+
+
+def record(run: Callable[[], Any], heap: Heap, fn: Any, *, scripted: int | None = None) -> Recording:
+    """`run` calls the user's `fn`, with arguments that it finds in the heap.
+
+    If those are the heap's first `scripted` tensors, the recording comes with a `Script` where it can.
+
+    Raises
+    ------
+    CompileError
+        If no program could be relied on to do the same.
+    NewModules
+        If the heap is incomplete.
+    """
+    refuse_hooks(heap.modules)
+    owned = {id(x) for module in heap.modules for x in module._parameters.values()}
+    stand_ins = [x if id(x) in owned else stand_in_for(x) for x in heap.tensors]
+    generators, strangers, named = Generators(heap.generators), _Strangers(heap), named_tensors(fn)
+    with without_full_collections(), _Session(heap, stand_ins, scripted) as session:
+        with strangers:
+            result = session.run(run)
+        recording, changed = session.finish(result), session.changed_attribute()
+        has_drawn, reason = generators.have_drawn(), session.recorder.refusal
+    del result, session
+    generators.restore()
+    if modules := strangers.survivors():
+        raise NewModules(modules)
+    if reason:
+        raise reason
+
+    def blame(holds: Callable[[_Session], Any]) -> Origin:
+        with _Session(heap, stand_ins, None) as again:
+            origin = first_line_after_which(lambda: bool(holds(again)), lambda: again.run(run))
+        generators.restore()
+        return origin
+
+    def has_rebound(_: object = None) -> bool:
+        return not set(map(id, named)) <= set(map(id, named_tensors(fn)))
+
+    if has_drawn:
+        raise refusal_of_draw(blame(lambda _: generators.have_drawn()))
+    if changed:
+        way_out = "change it outside the call, or keep it in a tensor, as with register_buffer"
+        raise refusal(f"a change to {changed}", blame(_Session.changed_attribute), way_out)
+    if has_rebound():
+        named = named_tensors(fn)
+        what = "a new tensor in a global or a nonlocal variable, where later calls would not look"
+        raise refusal(what, blame(has_rebound), "return it, or keep it in an attribute of a module")
+    return recording
+
+
+class _Strangers:
+    """Notices the modules that are called though the heap does not hold them, and undoes what they do."""
+
+    def __init__(self, heap: Heap) -> None:
+        self._known, self._undo = set(heap.positions), ExitStack()
+        self._found: list[weakref.ref[torch.nn.Module]] = []
+
+    def __enter__(self) -> None:
+        self._undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(self._notice))
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+
+    def _notice(self, module: torch.nn.Module, _: Any) -> None:
+        if id(module) not in self._known and current_recorder.get() is not None:
+            heap = Heap(module)
+            self._known.update(heap.positions)
+            self._undo.enter_context(heap.holding(heap.tensors))
+            self._found.append(weakref.ref(module))
+
+    def survivors(self) -> list[torch.nn.Module]:
+        """Without those that the code made for the moment, as in ``nn.ReLU()(x)``."""
+        return [module for reference in self._found if (module := reference()) is not None]
+
+
+class _Session:
+    """On leaving, all that the code has changed is as it was."""
+
+    def __init__(self, heap: Heap, stand_ins: Sequence[Tensor], scripted: int | None) -> None:
+        self._heap, self._stand_ins, self._scripted = heap, stand_ins, scripted
+        self._undo = ExitStack()
+
+    def __enter__(self) -> _Session:
+        self._undo.enter_context(self._heap.holding(self._stand_ins))
+        self._before = self._heap.entries()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+
+    def run(self, run: Callable[[], Any]) -> Any:
+        recorder = self.recorder = Recorder(sys._getframe())
+        calls = self._calls = PythonCalls(recorder, keeps_events=self._scripted is not None)
+        recorder.random_state = random_state()
+        self._undo.callback(self._restore, recorder.random_state)
+        for stand_in in self._stand_ins:
+            recorder.alias(stand_in)
+
+        def forget(tensor: Tensor) -> None:  # no backward pass follows, so nothing need be kept
+            if alias := recorder.known_alias(tensor):
+                alias.memory.root.is_saved = True
+
+        try:
+            with (
+                intercepting_functions(recorder),
+                saved_tensors_hooks(forget, _no_backward),
+                _casting_afresh(),
+                calls,
+                recorder,
+            ):
+                return run()
+        except Exception as error:
+            if calls.failure and calls.failure.error is error and (found := shape_error(*calls.failure)):
+                raise found from None
+            if recorder.refusal:
+                raise recorder.refusal from error
+            raise
+
+    def _restore(self, states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        for device, state in enumerate(states[1:]):
+            torch.cuda.set_rng_state(state, device)
+        for external in self.recorder.externals.values():
+            if external.backup is not None and external.backup.shape == external.tensor.shape:
+                external.tensor.data.copy_(external.backup)
+            if external.tensor.requires_grad and not external.was_active:
+                external.tensor.detach_()
+
+    def changed_attribute(self) -> str | None:
+        """The first plain attribute of a module that is not as it was."""
+        for container, old in zip(self._heap.containers, self._before, strict=True):
+            new = entries_of(container.items) if container.is_in_module else old
+            for key in {**old, **new}:
+                before, after = old.get(key), new.get(key)
+                if before is not after and plain_part(before) != plain_part(after):
+                    steps = steps_of((container.path, key, container.holds_attributes))
+                    first = next(at for at, (_, is_attribute) in enumerate(steps) if is_attribute)
+                    return f"the plain attribute `{spelt('', steps[first:])[1:]}` of a module"
+        return None
+
+    def finish(self, result: Any) -> Recording:
+        recorder, freezer = self.recorder, Freezer(self._heap, self._stand_ins)
+        recorder.check_random_state()
+        recipe, changes = freezer.recipe(result), list(freezer.changes(self._before))
+        outputs = list(self._outputs(list(map(recorder.checked_alias, freezer.tensors))))
+        for tensor, value, memory, site in recorder.borrowed:
+            if memory.writes or not torch.equal(tensor.nan_to_num(), recorder.constants[value].nan_to_num()):
+                recorder.builder.site = site
+                recorder.refuse(
+                    "a write to memory that a tensor shares with a NumPy array", "use torch.tensor"
+                )
+        inputs = list(self._inputs())
+        recording = Recording(
+            recorder.builder.statements, inputs, recorder.constants, outputs, recipe, changes
+        )
+        if self._calls.events is not None and not recorder.has_hidden_calls:
+            outside = [external.tensor for external in recorder.externals.values()]
+            recording.script = Script.of(self._calls.events, result, outside, self._scripted or 0)
+        return recording
+
+    def _outputs(self, aliases: Sequence[Alias]) -> Iterator[Output]:
+        numbers = {memory: -1 - at for at, memory in enumerate(self.recorder.externals)}
+        sharers = Counter([*numbers, *(alias.memory for alias in aliases)])
+        for at, alias in enumerate(aliases):
+            memory, path = alias.memory, alias.path
+            if sharers[memory] > 1 and not any(isinstance(x, Value) for view in path for x in view.arguments):
+                yield Output(memory.read(), path, numbers.setdefault(memory, at), memory.is_active)
+            else:
+                yield Output(alias.read(), (), at, memory.is_active)
+
+    def _inputs(self) -> Iterator[Input]:
+        positions = {id(stand_in): at for at, stand_in in enumerate(self._stand_ins)}
+        for memory, external in self.recorder.externals.items():
+            tensor, final = external.tensor, None if external.backup is None else memory.read()
+            if tensor.is_leaf and tensor.requires_grad != external.was_active and not external.is_detached:
+                tensor.requires_grad_(external.was_active)
+                self.recorder.refuse(
+                    "a change of an argument's or a parameter's requires_grad", "use detach()"
+                )
+            source = positions.get(id(tensor), tensor)
+            is_tracked = tensor.grad_fn is not None
+            yield Input(
+                external.value,
+                source,
+                final,
+                external.was_active,
+                is_tracked,
+                external.is_versioned,
+                external.is_detached,
+            )
+
+
+def _no_backward(_: None) -> Tensor:
+    raise RuntimeError("a tensor that was made while recording has no backward pass")
+
+
+@contextmanager
+def _casting_afresh() -> Iterator[None]:
+    """Autocast keeps its casts of weights, and a recording would take an old one for a constant."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

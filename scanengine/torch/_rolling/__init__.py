@@ -1,0 +1,1 @@
+"""Finding the loops in a recording."""

@@ -1,0 +1,203 @@
+"""Stacks and concatenations of many values, as a few slices of the arrays that those values came from."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from scanengine.torch._ir import (
+    CAT,
+    FLIP,
+    NARROW,
+    SELECT,
+    SLICE,
+    STACK,
+    Builder,
+    Call,
+    Statement,
+    Value,
+    live_statements,
+    resized,
+)
+
+_LEAST_RUN = 3
+_FARTHEST = 32
+"""How many steps back a part of a growing concatenation is still read as its pieces."""
+
+
+class _Band(NamedTuple):
+    """A value as a part of `source`: a row if it has no `width`."""
+
+    source: Value
+    dim: int
+    width: int | None
+    start: int
+
+
+def _band_of(call: Call) -> _Band | None:
+    if call.op not in (SELECT, NARROW) or call.is_detached:
+        return None
+    source, dim, start, *width = call.arguments()
+    is_fixed = all(type(number) is int for number in (start, *width)) and None not in source.shape
+    return _Band(source, dim, width[0] if width else None, start) if is_fixed else None
+
+
+def _pieces_of(call: Call) -> tuple[list[Value], int]:
+    """PyTorch lets an empty vector into any concatenation."""
+    values, dim = call.arguments()[:2]
+    rank = len(call.results[0].shape)
+    return [x for x in values if x.shape != (0,) or rank == 1] or values, dim % rank
+
+
+def join_bands(statements: Sequence[Statement]) -> list[Statement]:
+    """Rewrite each stack or concatenation of evenly spaced parts of one array."""
+    joiner = _Joiner()
+    for statement in statements:
+        joiner.add(statement)
+    return joiner.statements
+
+
+class _Joiner(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bands: dict[Value, _Band] = {}
+
+    def add(self, statement: Statement) -> None:
+        if isinstance(statement, Call) and (band := _band_of(statement)):
+            self._bands[statement.results[0]] = band
+        if not (isinstance(statement, Call) and statement.op in (STACK, CAT) and self._gains(statement)):
+            self.statements.append(statement)
+            return
+        self.site, self.is_nested = statement.site, statement.is_nested
+        (values, dim), [result] = _pieces_of(statement), statement.results
+        joined = self.move(self._stacked(values), 0, dim) if statement.op is STACK else self._cat(values, dim)
+        self.define(result, self.detach(joined) if statement.is_detached else joined)
+
+    def _gains(self, call: Call) -> bool:
+        is_uniform = all(x.dtype == call.results[0].dtype and None not in x.shape for x in call.operands)
+        return is_uniform and self._has_run(call.operands)
+
+    def _has_run(self, values: Sequence[Value]) -> bool:
+        return any(stride for _, stride in self._runs(values))
+
+    def _runs(self, values: Sequence[Value]) -> Iterator[tuple[Sequence[Value], int]]:
+        """With the distance between neighbours. A single value has none."""
+        at = 0
+        while at < len(values):
+            stride, end = self._distance(values[at : at + 2]), at + 1
+            while stride and self._distance(values[end - 1 : end + 1]) == stride:
+                end += 1
+            if end - at < _LEAST_RUN:
+                stride, end = 0, at + 1
+            yield values[at:end], stride
+            at = end
+
+    def _distance(self, pair: Sequence[Value]) -> int:
+        a, b = [*map(self._bands.get, pair), None][:2]
+        if a is None or b is None or a[:3] != b[:3] or a.width not in (None, abs(b.start - a.start)):
+            return 0
+        return b.start - a.start
+
+    def _stacked(self, values: Sequence[Value]) -> Value:
+        blocks = []
+        for is_run, group in itertools.groupby(self._runs(values), lambda run: bool(run[1])):
+            runs = list(group)
+            blocks += [self._block(*run) for run in runs] if is_run else [self.stack([x for [x], _ in runs])]
+        return self._cat(blocks, 0)
+
+    def _block(self, values: Sequence[Value], stride: int) -> Value:
+        source, dim, width, start = self._bands[values[0 if stride > 0 else -1]]
+        count, step = len(values), abs(stride)
+        if width is not None:
+            block = self.narrow(source, dim, start, count * width)
+            block = self.reshape(block, (*source.shape[:dim], count, width, *source.shape[dim + 1 :]))
+        elif step == 1:
+            block = self.narrow(source, dim, start, count)
+        else:
+            bounds = start, start + (count - 1) * step + 1, step
+            block = self.value(SLICE, (source, dim, *bounds), source.like(resized(source.shape, dim, count)))
+        block = self.move(block, dim, 0)
+        return block if stride > 0 else self.value(FLIP, (block, [0]), block.like())
+
+    def _cat(self, values: Sequence[Value], dim: int) -> Value:
+        pieces: list[Value] = []
+        for shape, group in itertools.groupby(values, lambda x: x.shape):
+            if self._has_run(alike := list(group)):
+                stacked = self.move(self._stacked(alike), 0, dim)
+                alike = [self.reshape(stacked, resized(shape, dim, len(alike) * shape[dim]))]
+            pieces += alike
+        return self.cat(pieces, dim)
+
+
+def flatten_growing(calls: Sequence[Call], needed: Collection[Value]) -> list[Call]:
+    """``out = cat([out, y])`` at each step becomes one call, if the steps read only its last pieces."""
+    growing = {call.results[0]: call for call in calls if call.op is CAT and not call.is_nested}
+    sites = {call.site for call in growing.values() if _earlier(call, growing)}
+    growing = {x: call for x, call in growing.items() if call.site in sites}
+    if not growing:
+        return list(calls)
+    builder = Builder()
+    for call in calls:
+        band, builder.site, builder.is_nested = _band_of(call), call.site, call.is_nested
+        if band and band.source in growing and (pieces := _pieces_under(band, growing, builder)):
+            part = builder.cat(pieces, band.dim)
+            builder.define(call.results[0], builder.reshape(part, call.results[0].shape))
+        else:
+            builder.statements.append(call)
+    uses = Counter(
+        [*needed, *(x for call in live_statements(builder.statements, needed) for x in call.operands)]
+    )
+    for call in reversed(growing.values()):
+        if uses[call.results[0]]:
+            _splice(call, growing, uses)
+    return builder.statements
+
+
+def _earlier(call: Call, growing: dict[Value, Call]) -> list[Value]:
+    """The operands that the same line has made, by joining along the same axis."""
+    values, dim = _pieces_of(call)
+    makers = ((x, growing[x]) for x in values if x in growing)
+    alike = call.site, dim, call.is_detached, call.results[0].dtype
+    return [x for x, made in makers if (made.site, _pieces_of(made)[1], made.is_detached, x.dtype) == alike]
+
+
+def _pieces_under(band: _Band, growing: dict[Value, Call], builder: Builder) -> list[Value]:
+    """The latest pieces of a growing concatenation, cut to `band`. None of them if it reaches far back."""
+    call, begin, end = growing[band.source], band.start, band.start + (band.width or 1)
+    values, dim = _pieces_of(call)
+    if (
+        dim != band.dim
+        or call.is_detached
+        or band.source.shape[dim] - begin > _FARTHEST * values[-1].shape[dim]
+    ):
+        return []
+    pieces, stop = [], band.source.shape[dim]
+    while values and stop > begin:
+        if (x := values.pop()) in _earlier(call, growing):
+            call = growing[x]
+            values += _pieces_of(call)[0]
+            continue
+        start = stop - x.shape[dim]
+        if start < end and start < stop:
+            first = max(begin, start)
+            part = builder.narrow(x, dim, first - start, min(end, stop) - first)
+            pieces.append(builder.convert(part, band.source))
+        stop = start
+    return pieces[::-1]
+
+
+def _splice(call: Call, growing: dict[Value, Call], uses: Counter[Value]) -> None:
+    """Have `call` join the pieces of those earlier concatenations which only it needs."""
+    pending, dim = _pieces_of(call)
+    inner, pieces = set(_earlier(call, growing)), []
+    while pending:
+        if (x := pending.pop()) in inner and uses[x] == 1:
+            uses[x] = 0
+            pending += _pieces_of(growing[x])[0]
+            inner.update(_earlier(growing[x], growing))
+        else:
+            pieces.append(x)
+    flat = Call.of(CAT, (pieces[::-1], dim), call.results, call.site)
+    call.form, call.operands = flat.form, flat.operands

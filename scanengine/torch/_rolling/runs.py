@@ -1,0 +1,141 @@
+"""Finding, in a list of calls, the runs of iterations that are equal up to their numbers and their data.
+
+Calls are compared by their tokens, which gives the stretches that repeat. Within a stretch, a run lasts for
+as long as each operand comes from the same kind of place at every iteration.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scanengine.torch._ir import Call, Value
+
+LEAST_TRIPS = 3
+_MAX_PERIODS = 32
+_MAX_RUNS = 3
+"""A stretch that falls into more is tried with a longer period."""
+_MULTIPLES = range(2, 9)
+
+
+class Run(NamedTuple):
+    start: int
+    period: int
+    trips: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.period * self.trips
+
+
+class Stretch(NamedTuple):
+    start: int
+    end: int
+    period: int
+
+    @property
+    def covered(self) -> int:
+        return (self.end - self.start) // self.period * self.period
+
+
+class RunFinder:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self.places = {x: (at, out) for at, call in enumerate(calls) for out, x in enumerate(call.results)}
+        """Which call makes each value, and as which of its results."""
+
+    def stretches(self) -> list[Stretch]:
+        """The longest first, so that an outer loop comes before those inside it."""
+        numbers: dict[object, int] = {}
+        tokens = [numbers.setdefault(call.token, len(numbers)) for call in self.calls]
+        last: dict[int, int] = {}
+        weights: Counter[int] = Counter()
+        for at, token in enumerate(tokens):
+            if token in last:
+                weights[at - last[token]] += at - last[token]
+            last[token] = at
+        periods = [period for period, _ in weights.most_common() if LEAST_TRIPS * period <= len(tokens)]
+        periods = sorted({*periods[:_MAX_PERIODS], *sorted(periods)[:_MAX_PERIODS]})
+        found = [each for period in periods for each in _repeats(np.array(tokens), period)]
+        return sorted(found, key=lambda each: (-each.covered, each.period))
+
+    def runs_in(self, stretch: Stretch) -> list[Run]:
+        runs = list(self._runs(stretch))
+        if _is_whole(runs, stretch):
+            return runs
+        spacings = Counter(b.start - a.start for a, b in itertools.pairwise(runs)).most_common(1)
+        for period in (*(each for each, _ in spacings), *(n * stretch.period for n in _MULTIPLES)):
+            if _is_whole(longer := list(self._runs(stretch._replace(period=period))), stretch):
+                return longer
+        return runs
+
+    def _runs(self, stretch: Stretch) -> Iterator[Run]:
+        period = stretch.period
+        if (
+            stretch.end - stretch.start < LEAST_TRIPS * period
+            or (start := self._first_boundary(stretch)) is None
+        ):
+            return
+        while (most := (stretch.end - start) // period) >= LEAST_TRIPS:
+            trips = next((n for n in range(1, most) if not self._continues(start, period, n)), most)
+            if trips >= LEAST_TRIPS:
+                yield Run(start, period, trips)
+            start += period * (trips if trips >= LEAST_TRIPS else 1)
+
+    def _first_boundary(self, stretch: Stretch) -> int | None:
+        """Where an iteration of the user's loop begins: at its earliest line, coming from its latest."""
+        calls, (start, end, period) = self.calls, stretch
+        cuts = [at for at in range(start, start + period) if not calls[at + period - 1].is_nested]
+        if not cuts or (cuts[0] == start and (end - start) % period == 0):
+            return cuts[0] if cuts else None
+        earliest = min(calls[at].site.offsets for at in cuts)
+        firsts = [at for at in cuts if calls[at].site.offsets == earliest]
+        return max(firsts, key=lambda at: calls[at + period - 1].site.offsets)
+
+    def _continues(self, start: int, period: int, trip: int) -> bool:
+        """Whether iteration `trip` takes each operand from where the one before did."""
+        calls, places, outside = self.calls, self.places, (-1, 0)
+        for at in range(start + trip * period, start + (trip + 1) * period):
+            for slot, (new, old) in enumerate(
+                zip(calls[at].operands, calls[at - period].operands, strict=True)
+            ):
+                (made, out), (made_before, out_before) = places.get(new, outside), places.get(old, outside)
+                if made_before >= start:  # made in the run: by this iteration, or some number before it
+                    is_local = made >= start + trip * period
+                    fits = (made, out) == (made_before + period, out_before) and (
+                        is_local or _are_alike(new, old)
+                    )
+                elif made >= start:  # a carry, which has had its initial values until now
+                    fits = made < start + period and _are_alike(new, old)
+                else:
+                    older = calls[at - 2 * period].operands[slot] if trip > 1 else None
+                    fits = _is_sequence_or_invariant(older, old, new)
+                if not fits:
+                    return False
+        return True
+
+
+def _are_alike(a: Value, b: Value) -> bool:
+    return a.shape == b.shape and None not in a.shape
+
+
+def _is_sequence_or_invariant(older: Value | None, old: Value, new: Value) -> bool:
+    if new is not old and (new.is_parameter or old.is_parameter or not _are_alike(new, old)):
+        return False  # a loop over layers is no recurrence
+    return older is None or (new is old) == (old is older) or (new.is_known and old.is_known)
+
+
+def _repeats(tokens: np.ndarray, period: int) -> Iterator[Stretch]:
+    edges = np.flatnonzero(np.diff(tokens[period:] == tokens[:-period], prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2).tolist():
+        if end + period - start >= LEAST_TRIPS * period:
+            yield Stretch(start, end + period, period)
+
+
+def _is_whole(runs: Sequence[Run], stretch: Stretch) -> bool:
+    covered = sum(run.end - run.start for run in runs)
+    return len(runs) <= _MAX_RUNS and 2 * covered >= stretch.end - stretch.start

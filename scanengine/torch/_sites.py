@@ -1,0 +1,123 @@
+"""Where in the user's program an operation was called, and at which step of its loops."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from scanengine._frontend import Call, Origin, current_origin
+
+_OWN = os.path.dirname(__file__) + os.sep
+_PYTORCH = os.path.dirname(torch.__file__) + os.sep
+_MAX_SITES = 1 << 16
+
+
+class Site:
+    """A stack of calls, from the function being recorded down. Equal stacks are one object."""
+
+    def __init__(self, calls: tuple[Call, ...]) -> None:
+        self.calls = calls
+        self.offsets = tuple(call.offset for call in calls)
+        """Within one step of a loop, later operations have greater offsets."""
+
+    @property
+    def origin(self) -> Origin:
+        """Without PyTorch's own frames. If that leaves none, the present call stands in."""
+        own = tuple(call for call in self.calls if not call.filename.startswith(_PYTORCH))
+        return Origin(own) if own else current_origin()
+
+
+NOWHERE = Site(())
+_by_frames: dict[tuple[int, ...], Site] = {}
+_by_calls: dict[tuple[int, ...], Site] = {}
+"""A site keeps its code alive, and so the ids unique."""
+
+
+def site_below(entry: FrameType) -> Site:
+    """The present stack, as far up as `entry`."""
+    key: list[int] = []
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not entry:
+        frames.append(frame)
+        key += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    return _by_frames.get(tuple(key)) or _new_site(tuple(key), frames)
+
+
+def _new_site(key: tuple[int, ...], frames: Sequence[FrameType]) -> Site:
+    if len(_by_frames) >= _MAX_SITES:
+        _by_frames.clear()
+        _by_calls.clear()
+    codes = ((frame.f_code, frame.f_lasti) for frame in reversed(frames))
+    calls = tuple(
+        Call(code, _expression_starts(code)[offset // 2], code.co_filename, None)
+        for code, offset in codes
+        if not code.co_filename.startswith(_OWN)
+    )
+    same = tuple(number for call in calls for number in (id(call.code), call.offset))
+    site = _by_frames[key] = _by_calls.setdefault(same, Site(calls))
+    return site
+
+
+@functools.lru_cache(maxsize=1024)
+def _expression_starts(code: CodeType) -> list[int]:
+    """Which instruction makes a call changes as Python specialises it. Its place in the source stays."""
+    starts: list[int] = []
+    for _, same in itertools.groupby(code.co_positions()):
+        starts += [2 * len(starts)] * len(list(same))
+    return starts
+
+
+class _Loop(NamedTuple):
+    callers: tuple[Call, ...]
+    code: CodeType
+    offsets: range
+
+
+class Step(NamedTuple):
+    loop: Call
+    number: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _loops_in(code: CodeType) -> list[range]:
+    """Outer loops first."""
+    jumps = (each for each in dis.get_instructions(code) if "BACKWARD" in each.opname)
+    ends = {jump.argval: jump.offset for jump in jumps}
+    return [range(start, end + 1) for start, end in sorted(ends.items())]
+
+
+def _loops_round(site: Site) -> list[_Loop]:
+    return [
+        _Loop(site.calls[:depth], call.code, offsets)
+        for depth, call in enumerate(site.calls)
+        for offsets in _loops_in(call.code)
+        if call.offset in offsets
+    ]
+
+
+def steps_after(history: Sequence[Site]) -> list[Step]:
+    """Where each of the user's loops stands at the last call of `history`, outermost first."""
+    loops_round = functools.cache(_loops_round)
+    counts: dict[Any, int] = {}
+    for before, site in itertools.pairwise(history):
+        shared = [loop for loop in loops_round(site) if loop in loops_round(before)]
+        counts = {loop: counts.get(loop, 0) for loop in shared}
+        if shared and site.offsets <= before.offsets:
+            depth = sum(1 for _ in itertools.takewhile(bool, map(Call.__eq__, site.calls, before.calls)))
+            inner = [loop for loop in loops_round(site) if len(loop.callers) <= depth and loop in shared]
+            counts[inner[-1]] += 1
+    return [
+        Step(Call(loop.code, loop.offsets.start, loop.code.co_filename, None), counts.get(loop, 0))
+        for loop in _loops_round(history[-1])
+        if not loop.code.co_filename.startswith(_PYTORCH)
+    ]

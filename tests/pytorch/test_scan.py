@@ -1,0 +1,221 @@
+import copy
+import dataclasses
+
+import pytest
+
+import scanengine as se
+from scanengine.torch import CompileError, compile, scan
+from tests.pytorch.parity import observed, randn, torch
+
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.usefixtures("torch")
+
+
+def python_scan(step, state, xs=None, *, length=None, reverse=False, checkpoint=None):
+    trees, ys = torch.utils._pytree, []
+    order = range(len(trees.tree_leaves(xs)[0]) if length is None else length)
+    for t in reversed(order) if reverse else order:
+        state, y = step(state, xs is not None and trees.tree_map(lambda x, t=t: x[t], xs))
+        ys.append(trees.tree_map_only(torch.Tensor, torch.clone, y))
+    ys = ys[::-1] if reverse else ys
+    return state, trees.tree_map(lambda *rows: None if rows[0] is None else torch.stack(rows), *ys)
+
+
+class Scanning(nn.Module):
+    def __init__(self, step, options, **children):
+        super().__init__()
+        self.step, self.options, self.loop = step, options, python_scan
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, h, x):
+        return self.loop(lambda h, x: self.step(self, h, x), h, x, **self.options)
+
+
+def assert_equals_a_python_loop(step, options=(), **children):
+    eager = Scanning(step, dict(options), **children).double()
+    ours = copy.deepcopy(eager)
+    ours.loop = scan
+    for steps in (6, 4, 1):
+        args = randn(2, 3), randn(steps, 2, 3)
+        torch.testing.assert_close(observed(ours, args), observed(eager, args))
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"checkpoint": 2}])
+def test_a_cell_has_the_results_and_gradients_of_a_python_loop(options):
+    def step(self, h, x):
+        h = self.cell(x, h)
+        return h, {"h": h, "both": (x, h.argmax(-1)), "nothing": None}
+
+    assert_equals_a_python_loop(step, options, cell=nn.GRUCell(3, 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True}])
+def test_what_a_step_leaves_in_its_module_ends_as_in_a_python_loop(options):
+    def step(self, h, x):
+        self.trace = x.detach() if self.trace is None else 0.5 * self.trace + h.detach()
+        self.pair[0], self.pair[1] = self.pair[1], self.pair[0] + 1
+        return (h := self.norm(h + x * self.trace) * self.pair[0]), h
+
+    assert_equals_a_python_loop(step, options, norm=nn.BatchNorm1d(3), trace=None, pair=[torch.ones(())] * 2)
+
+
+@pytest.mark.parametrize("keeps_it", [True, False])
+def test_writes_to_the_state_and_to_the_rows_end_as_in_a_python_loop(keeps_it):
+    def step(self, h, x):
+        h *= 0.5
+        h += x
+        x[0] = 7
+        return h if keeps_it else h + 1, h
+
+    assert_equals_a_python_loop(step)
+
+
+def test_a_step_may_have_loops_and_scans_of_its_own():
+    def step(self, h, x):
+        for k in range(30):
+            h = h + torch.sin(x + k / 7) * h.cos() / 30
+        return self.loop(lambda total, row: (total * row, None), h, x)[0], h
+
+    assert_equals_a_python_loop(step)
+
+
+def test_the_step_is_followed_from_call_to_call():
+    """Later calls only compare the step with its recording, and must notice every change."""
+    x, a, b = randn(5, 3), randn(3).requires_grad_(), randn(3).requires_grad_()
+    now = {}
+
+    def step(h, row):
+        with torch.set_grad_enabled(now["grad"]):
+            drive = now["f"](row * now["w"][0] * now["k"], now["w"][1] if now["w"][1] is not None else h)
+        return h + drive, None
+
+    changes = {"w": [b, a], "k": 0.7, "f": torch.mul, "grad": False}
+    for change in [
+        {},
+        {},
+        *({name: value} for name, value in changes.items()),
+        {"w": [a, a]},
+        {"w": [a, None]},
+    ]:
+        now.update({"w": [a, b], "k": 0.3, "f": torch.add, "grad": True} | change)
+        both = [loop(step, a * b, x)[0] for loop in (scan, python_scan)]
+        torch.testing.assert_close(*both)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [a, b]) for y in both))
+        now.update({"w": [a, b], "k": 0.3, "f": torch.add, "grad": True})
+        scan(step, a * b, x)
+
+
+def test_a_new_length_records_nothing(monkeypatch):
+    from scanengine.torch import _scan
+
+    recordings, record, cell = [], _scan.record, nn.LSTMCell(3, 4)
+    monkeypatch.setattr(
+        _scan, "record", lambda *args, **kwargs: recordings.append(None) or record(*args, **kwargs)
+    )
+    for steps in (5, 4, 300):
+        scan(lambda state, x: (cell(x, state), None), (torch.zeros(2, 4),) * 2, torch.randn(steps, 2, 3))
+    assert len(recordings) == 1
+
+
+def test_numbers_dataclasses_a_length_and_no_steps():
+    @dataclasses.dataclass
+    class State:
+        total: object
+        count: object
+
+    def step(state, _):
+        return State(state.total + torch.ones(2), state.count + 1), state.total + torch.zeros(2)
+
+    final, ys = scan(step, State(0, torch.tensor(0)), length=4)
+    assert (final.total.tolist(), final.count.item(), ys[:, 0].tolist()) == ([4, 4], 4, [0, 1, 2, 3])
+    h = torch.ones(2)
+    final, ys = scan(lambda h, x: (h + x, h.double()), h, torch.ones(0, 2))
+    assert final is h and (ys.shape, ys.dtype) == ((0, 2), torch.float64)
+
+
+def test_an_index_that_is_a_row_reads_and_writes_a_table():
+    table = randn(5, 3).requires_grad_()
+
+    def step(out, t):
+        out = out.clone()
+        out[4 - t] = table[t] + out[t]
+        return out, None
+
+    both = [loop(step, torch.zeros_like(table), torch.arange(5))[0] for loop in (scan, python_scan)]
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), table) for y in both))
+
+
+DRAWS = {
+    "F.dropout(x, 0.25)": (1, 3**-0.5),
+    "torch.native_dropout(x, 0.25, True)[0]": (1, 3**-0.5),
+    "torch.rand_like(x) + torch.rand(50)": (1, 6**-0.5),
+    "torch.randn_like(x) + torch.randn(50)": (0, 2**0.5),
+    "torch.normal(x, 2.0) + torch.normal(1.0, 1.5, (50,))": (2, 2.5),
+    "torch.empty(50).normal_(3, 2)": (3, 2),
+    "torch.empty(50).uniform_(1, 4)": (2.5, 0.75**0.5),
+    "torch.empty(50).exponential_(2)": (0.5, 0.5),
+    "torch.bernoulli(x / 5)": (0.2, 0.4),
+    "torch.poisson(4 * x)": (4, 2),
+    "torch.randint(2, 5, (50,)) + torch.randint(1, (50,))": (3, (2 / 3) ** 0.5),
+    "torch.multinomial(torch.stack([x, 4 * x], 1), 1)[:, 0]": (0.8, 0.4),
+    "torch.multinomial(torch.stack([x, 4 * x], 1), 2)[:, 1]": (0.2, 0.4),
+    "F.gumbel_softmax(torch.stack([x, 4 * x], 1).log(), hard=True)[:, 1]": (0.8, 0.4),
+    "torch.distributions.Normal(x, 2 * x).rsample()": (1, 2),
+    "torch.distributions.Categorical(torch.stack([x, 4 * x], 1)).sample()": (0.8, 0.4),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_draw_has_pytorchs_distribution(draw):
+    _, ys = scan(eval(f"lambda _, x: (None, {draw})"), None, torch.ones(80, 50))
+    mean, deviation = DRAWS[draw]
+    assert abs(ys.double().mean() - mean) < 0.07 * deviation and abs(ys.double().std() / deviation - 1) < 0.07
+    assert not torch.equal(ys[0], ys[1])
+
+
+def test_dropout_has_the_gradient_of_its_own_masks():
+    x = torch.ones(20, 30, requires_grad=True)
+    total, kept = scan(lambda total, row: (total + (kept := F.dropout(row)), kept), torch.zeros(30), x)
+    torch.testing.assert_close(torch.autograd.grad(total.sum(), x)[0], kept)
+
+
+def test_under_autocast_the_state_takes_the_dtype_that_the_step_gives_it():
+    layer, x = nn.Linear(3, 3), torch.randn(6, 2, 3)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        both = [loop(lambda h, x: (h := layer(h + x), h), x[0], x) for loop in (scan, python_scan)]
+    torch.testing.assert_close(*both, rtol=0.03, atol=0.03)
+    gradients = (torch.autograd.grad(ys.sum(), layer.weight) for _, ys in both)
+    torch.testing.assert_close(*gradients, rtol=0.05, atol=0.1)
+
+
+def test_scan_inside_a_compiled_function_is_one_more_loop():
+    fast = compile(lambda x: scan(lambda h, x: (h := h * x, h), x[0], x)[1])
+    torch.testing.assert_close(fast(x := randn(5, 2)), x.cumprod(0) * x[0])
+    assert "loop of 5 steps" in fast.explain(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: scan(lambda h, x: h, x[0], x), TypeError, "must return a pair"),
+        (lambda x: scan(lambda h, x: ((h, h), h), x[0], x), TypeError, "the state starts as"),
+        (lambda x: scan(lambda h, x: (h, h), x[0]), ValueError, "a sequence or a length"),
+        (lambda x: scan(lambda h, x: (h, h), x[0], [1, 2]), TypeError, "nest of tensors"),
+        (lambda x: scan(lambda h, x: (h, h), x[0], x, checkpoint=0), ValueError, "checkpoint"),
+        (lambda x: scan(lambda h, x: (h, h), x[0], (x, x[1:])), se.ShapeError, "S017.*5 and 4"),
+        (lambda x: scan(lambda h, x: (h[1:], h), x[0], x), se.ShapeError, r"S007.*\(3,\).*\(2,\)"),
+        (lambda x: scan(lambda h, x: (h @ torch.eye(2), h), x[0], x), se.ShapeError, r"\(3,\) x \(2, 2\)"),
+    ],
+)
+def test_misuse_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(5, 3))
+
+
+def test_a_step_that_collects_in_its_module_is_refused():
+    module = nn.Module()
+    module.seen = []
+    with pytest.raises(CompileError, match="return what it collects"):
+        scan(lambda h, x: (module.seen.append(h + x) or h, None), torch.ones(3), torch.ones(9, 3))

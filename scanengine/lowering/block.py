@@ -21,7 +21,7 @@ from scanengine.ops.movement import Assume, Reshape
 from scanengine.ops.predicates import ALWAYS, Branch, Path, Predicate
 from scanengine.ops.regions import lazy_reads, regions_of
 from scanengine.ops.scan import Scan
-from scanengine.ops.slices import Concat
+from scanengine.ops.slices import Concat, SetSlice, window_of
 
 SMALL_STATE = 64
 """A state of at most so many elements may stay in registers."""
@@ -62,6 +62,8 @@ class Block:
         self.roots = set(roots)
         self.packed: dict[Value, Buffer] = {}
         self.row_major: dict[Value, View] = {}
+        self.updated: set[Node] = set()
+        """The updates whose windows were written in advance."""
         self._destinations = dict(destinations)
         self._unread: defaultdict[Source, dict[tuple[Value, Node | None], None]] = defaultdict(dict)
         """The reads of each buffer that are still to come. None stands for the end of the block."""
@@ -230,6 +232,18 @@ class Block:
                 target = self.target(whole)
                 self._writable.pop(target.buffer, None)
                 return target.sliced(user.op.windows(whole)[user.inputs.index(value)])
+        return None
+
+    def part_of_update(self, value: Value) -> View | None:
+        """The window that `value` is to overwrite, if nothing else reads its array. The caller fills it."""
+        match self.users[value]:
+            case [Node(op=SetSlice(adds=False), inputs=(base, part)) as update] if part is value:
+                is_known = all(x in self.context.views for x in (base, *scalars_in(update.sizes)))
+                is_ready = is_known and self.regions[update] == self.predicate and value not in self.roots
+                whole = self.take_over(base, update) if is_ready else None
+                if whole and (window := whole.sliced(window_of(update))).shape == value.shape:
+                    self.updated.add(update)
+                    return window
         return None
 
     def _is_nested(self, whole: Value) -> bool:

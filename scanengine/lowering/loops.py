@@ -175,9 +175,16 @@ class _LoopLowering:
                 filled[carry.next] = histories[carry.next]
         for stack, result in zip(self.loop.stacks, self.loop.results(self.node).stacked, strict=True):
             if stack.value not in histories and stack.value not in filled:
-                part = None if self.loop.stop else self.outside.part_of_concatenation(result)
-                filled[stack.value] = part or self._rows(stack.value, self.capacity)
+                filled[stack.value] = self._destination(result) or self._rows(stack.value, self.capacity)
         return histories | filled, filled
+
+    def _destination(self, stacked: Value) -> View | None:
+        """Where the rows of `stacked` would be copied to, after the loop."""
+        if self.loop.stop:
+            return None
+        if part := self.outside.part_of_update(stacked):
+            self.own.add(part.source)
+        return part or self.outside.part_of_concatenation(stacked)
 
     def _steps(self, statements: Sequence[Statement]) -> Loop:
         """A loop round `statements`, whose scratch is reserved once, before it."""

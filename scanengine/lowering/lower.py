@@ -191,6 +191,8 @@ def _choice(here: Block, node: Node) -> View:
 def _update(here: Block, task: Task) -> dict[Value, View]:
     node = task.nodes[-1]
     base, [value] = node.inputs[0], node.outputs
+    if node in here.updated:
+        return {value: here.view(base)}
     target = here.take_over(base, node, in_any_order=True) or here.target(value)
     if not isinstance(base.op, Undefined):
         here.copy(here.view(base), target, node.origin)

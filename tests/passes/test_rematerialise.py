@@ -71,3 +71,8 @@ def test_a_strided_slice_of_a_history_is_right(every, compiled_device):
     for steps in (0, 1, 6, 7, 22):
         data = np.linspace(0, 1, 80), np.random.default_rng(0).normal(size=(steps, 80))
         np.testing.assert_allclose(f(*data), oracle(*data))
+
+
+def test_a_segment_writes_its_gradients_where_they_belong():
+    explanation = se.jit(gradients(linear_attention), device="cpu").explain(*arguments(100))
+    assert "`linear_attention`, ? steps" in explanation and "copy over [?" not in explanation

@@ -17,7 +17,7 @@ from benchmarks.sass import RESERVED_SHARED_BYTES, Kernel, disassemble
 from scanengine.executor import records
 from scanengine.executor.assemble import ARITHMETIC
 from scanengine.gpu.compiler import find_compiler
-from scanengine.gpu.device import Device, Limits
+from scanengine.gpu.device import _LOCAL_SIZE, _REGISTERS, Device, Limits
 from scanengine.gpu.streams import Queue
 from scanengine.graph.sizes import FORMULAS, Dim
 from scanengine.perform import Opcode
@@ -44,6 +44,7 @@ class OfflineDevice(Device):
             cuModuleLoadData=self._load,
             cuModuleGetFunction=self._function,
             cuOccupancyMaxActiveBlocksPerMultiprocessor=self._occupancy,
+            cuFuncGetAttribute=self._attribute,
             cuFuncSetAttribute=lambda *_: 0,
         )
         self.queue = Queue(self.library)
@@ -74,6 +75,11 @@ class OfflineDevice(Device):
         self.kernels.append(Kernel(name.decode(), self.listings[module.value or 0]))
         return 0
 
+    def _attribute(self, value: Any, attribute: int, function: ctypes.c_void_p) -> int:
+        kernel = self.kernels[function.value or 0]
+        value._obj.value = {_REGISTERS: kernel.registers, _LOCAL_SIZE: kernel.stack_bytes}[attribute]
+        return 0
+
     def _occupancy(
         self, blocks: Any, function: ctypes.c_void_p, threads: int, shared: ctypes.c_size_t
     ) -> int:
@@ -94,15 +100,18 @@ class Launches(NamedTuple):
     """A loop: the kernels of one step, or the one kernel that takes it through a range of steps."""
 
     launches: list[records.Launch]
-    end_argument: int | None = None
-    """For that one kernel, which of its arguments is the end of the range."""
-    unrolled: int = 1
-    """The steps in one pass through its loop, as it was written."""
+    range_steps: int | None = None
+    """Those of one launch of that kernel."""
+
+    @property
+    def is_one_kernel(self) -> bool:
+        return self.range_steps is not None
 
 
 class DryRun(NamedTuple):
     loops: list[Launches]
     peak_bytes: int
+    source: str
 
 
 def _record(kind: Any, registers: Sequence[int], first: int) -> Any:
@@ -141,7 +150,6 @@ def dry_run(f: se.Function, arrays: Sequence[Any]) -> DryRun:
         r[register] = dims[atom] if isinstance(atom, Dim) else r[register]
     rounds = [range(each.target, at) for at, each in enumerate(code) if each.opcode == Opcode.REPEAT_UNLESS]
     loops: dict[object, Launches] = {}
-    plans = [choice for choice in assembler.choices.values() if choice.plan]
     slots, seen = defaultdict[int, int](int), set()
     for at in _executed(code, r):
         opcode, _, a, b, _ = code[at]
@@ -152,9 +160,7 @@ def dry_run(f: se.Function, arrays: Sequence[Any]) -> DryRun:
             continue
         elif opcode == Opcode.RANGES:
             ranges = _record(records.Ranges, r, a)
-            launch = _record(records.Launch, r, ranges.launch)
-            [plan] = [x.plan for x in plans if assembler.atoms.get(x.plan.range.end) == ranges.end]
-            loops[at] = Launches([launch], launch.arguments.index(ranges.end), plan.unrolled)
+            loops[at] = Launches([_record(records.Launch, r, ranges.launch)], ranges.range_steps)
         elif opcode == Opcode.REPLAY:
             loops[at] = Launches(
                 [_record(records.Launch, r, x) for x in _record(records.Replay, r, a).launches]
@@ -164,4 +170,4 @@ def dry_run(f: se.Function, arrays: Sequence[Any]) -> DryRun:
                 _record(records.Launch, r, a)
             )
         seen.add(at)
-    return DryRun(list(loops.values()), sum(slots.values()))
+    return DryRun(list(loops.values()), sum(slots.values()), assembler.source())

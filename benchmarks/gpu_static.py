@@ -3,16 +3,18 @@
     python benchmarks/gpu_static.py [CELL ...] [--arch sm_90] [--only forward] [--opcodes] [--sass FOLDER]
 
 A CELL is a name, or name:hidden:batch[:dtype]. These are counts for one step, and not times. An inner loop's
-instructions count once. A wait is a stall on a global load that was issued too recently to have arrived.
+instructions count once. A wait is a stall on a global load that was issued too recently to have arrived. A
+reread is a load of memory that the kernel writes.
 It needs the wheels nvidia-cuda-nvrtc and nvidia-cuda-nvdisasm.
 """
 
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +24,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks.gpu_cells import TABLE, Cell, cells_named
 from benchmarks.gpu_offline import Launches, OfflineDevice, dry_run
-from benchmarks.sass import Counts
+from benchmarks.sass import Counts, Kernel
 from tests.gpu.cards import CARDS
 
 STEPS = 2048
+_STEPS_MARK = re.compile(r"/\* (\d+) step\(s\) \*/")
 CELLS = {
     **TABLE,
     "lstm-float32": Cell("lstm", 768, 16),
@@ -37,6 +40,8 @@ CELLS = {
 class StepLoop(NamedTuple):
     """Of a loop whose steps are launched one by one: the most of any kernel, and the sums of their counts."""
 
+    name: str
+    """``2.1`` is the first loop inside the second."""
     launches: int
     """Those of each step. 0 if one kernel takes many steps."""
     is_cooperative: bool
@@ -45,16 +50,18 @@ class StepLoop(NamedTuple):
     registers: int
     stack_bytes: int
     shared_bytes: int
-    unrolled: int | None
-    """The steps in one pass through the loop's code. If that cannot be told, the counts are for a pass."""
+    unrolled: int
+    """The steps in one pass through the loop's code."""
     inner_loops: int
     instructions: float
     integer_instructions: float
     global_loads: float
+    rereads: float
     local_accesses: float
     waits: float
     block_barriers: float
     grid_barriers: float
+    allreduces: float
     opcodes: dict[str, float]
 
 
@@ -73,22 +80,33 @@ def report_on(cell: Cell, architecture: str, *, trains: bool, steps: int = STEPS
     with OfflineDevice(CARDS[architecture]).opened() as device:
         f = cell.function("cuda", trains=trains)
         run = dry_run(f, [np.empty(shape, cell.dtype) for shape in shapes])
-    return Report([counted(each, device) for each in run.loops], run.peak_bytes, "".join(device.listings))
+    loops = [x for at, each in enumerate(run.loops, 1) for x in counted(str(at), each, run.source, device)]
+    return Report(loops, run.peak_bytes, "".join(device.listings))
 
 
-def counted(loop: Launches, device: OfflineDevice) -> StepLoop:
+def counted(name: str, loop: Launches, source: str, device: OfflineDevice) -> Iterator[StepLoop]:
+    """A kernel whose loop holds other recurrences gives those, and not itself."""
     kernels = [device.kernels[each.function] for each in loop.launches]
-    is_one_kernel = loop.end_argument is not None
-    parts = [(k, k.whole if loop.end_argument is None else k.loop_until(loop.end_argument)) for k in kernels]
-    unrolled = loop.unrolled
-    totals = map(
-        sum, zip(*(kernel.counts(code, repeats=is_one_kernel) for kernel, code in parts), strict=True)
-    )
-    counts = Counts(*(total / (unrolled or 1) for total in totals))
+    if not loop.is_one_kernel:
+        yield _step_loop(name, loop, [(kernel, kernel.whole) for kernel in kernels], 1)
+        return
+    [kernel] = kernels
+    marks = ((at, _STEPS_MARK.search(text)) for at, text in enumerate(source.splitlines(), 1))
+    found = [(code, int(mark[1])) for at, mark in marks if mark and (code := kernel.loop_at(at))]
+    innermost = [x for x in found if not any(set(other) < set(x[0]) for other, _ in found)]
+    for number, (code, steps) in enumerate(innermost, 1):
+        yield _step_loop(name if innermost == found else f"{name}.{number}", loop, [(kernel, code)], steps)
+
+
+def _step_loop(name: str, loop: Launches, parts: Sequence[tuple[Kernel, list[int]]], steps: int) -> StepLoop:
+    kernels = [kernel for kernel, _ in parts]
+    each_kernels = (kernel.counts(code, repeats=loop.is_one_kernel) for kernel, code in parts)
+    counts = Counts(*(sum(each) / steps for each in zip(*each_kernels, strict=True)))
     opcodes = sum((kernel.opcodes(code) for kernel, code in parts), Counter[str]())
     inner = sum(set(each) < set(code) for kernel, code in parts for each in kernel.loops)
     return StepLoop(
-        launches=0 if is_one_kernel else len(kernels),
+        name=name,
+        launches=0 if loop.is_one_kernel else len(kernels),
         is_cooperative=any(each.is_cooperative for each in loop.launches),
         blocks=max(each.blocks for each in loop.launches),
         threads=max(each.threads for each in loop.launches),
@@ -97,9 +115,9 @@ def counted(loop: Launches, device: OfflineDevice) -> StepLoop:
         shared_bytes=max(
             x.shared_bytes + k.shared_bytes for x, k in zip(loop.launches, kernels, strict=True)
         ),
-        unrolled=unrolled,
-        inner_loops=inner - round(counts.grid_barriers * (unrolled or 1)),
-        opcodes={name: count / (unrolled or 1) for name, count in opcodes.most_common()},
+        unrolled=steps,
+        inner_loops=inner - round((counts.grid_barriers + counts.allreduces) * steps),
+        opcodes={name: count / steps for name, count in opcodes.most_common()},
         **counts._asdict(),
     )
 
@@ -115,29 +133,27 @@ _COLUMNS = {
     "instructions": "instructions",
     "integer": "integer_instructions",
     "loads": "global_loads",
+    "rereads": "rereads",
     "local": "local_accesses",
     "waits": "waits",
     "block-bar": "block_barriers",
     "grid-bar": "grid_barriers",
+    "allreduce": "allreduces",
 }
 
 
 def _row(title: str, launch: str, cells: Sequence[str]) -> str:
     columns = (cell.rjust(max(len(name), 6)) for name, cell in zip(_COLUMNS, cells, strict=True))
-    return f"{title:<20}{launch:<13}{' '.join(columns)}"
+    return f"{title:<22}{launch:<13}{' '.join(columns)}"
 
 
 def show(work: str, report: Report, has_opcodes: bool) -> None:
-    for number, loop in enumerate(report.loops, 1):
+    for loop in report.loops:
         launch = (
             f"{loop.launches} a step" if loop.launches else "cooperative" if loop.is_cooperative else "plain"
         )
         values = [getattr(loop, field) for field in _COLUMNS.values()]
-        print(
-            _row(
-                f"  {work}, loop {number}", launch, ["?" if x is None else f"{round(x, 2):g}" for x in values]
-            )
-        )
+        print(_row(f"  {work}, loop {loop.name}", launch, [f"{round(x, 2):g}" for x in values]))
         if has_opcodes:
             print("     ", ", ".join(f"{count:g} {name}" for name, count in loop.opcodes.items()))
     print(f"  {work}: {report.peak_bytes / 1e6:,.0f} MB of buffers", flush=True)

@@ -21,10 +21,9 @@ RESERVED_SHARED_BYTES = 1024
 """What the system takes for each block."""
 
 _NO_SCOREBOARD = 7
-_REGISTER = re.compile(r"\bU?[RP]\d+\b")
-_PREDICATE = re.compile(r"U?P(\d+|T)")
 _LINE = re.compile(
-    r"^(\.L_x_\d+):|/\*\w{4,}\*/\s+(?:@(\S+) +)?([A-Z][\w.]*) *([^;]*);\s+/\* 0x\w+ \*/\s+/\* 0x(\w+) \*/",
+    r"^(\.L_x_\d+):|//## File .*, line (\d+)"
+    r"|/\*\w{4,}\*/\s+(?:@(\S+) +)?([A-Z][\w.]*) *([^;]*);\s+/\* 0x\w+ \*/\s+/\* 0x(\w+) \*/",
     re.M,
 )
 _INTEGER = re.compile(r"U?(IADD3?|VIADD|IMAD|ISETP|LEA|LOP3|PLOP3|SHF|SEL|MOV|PRMT|V?IMNMX|VIADDMNMX|IABS)")
@@ -37,6 +36,8 @@ class Instruction(NamedTuple):
     operands: list[str]
     control: int
     """The scheduler's bits: see Jia et al., "Dissecting the NVIDIA Volta GPU architecture", section 2.1."""
+    line: int
+    """Of the source."""
 
     @property
     def opcode(self) -> str:
@@ -66,54 +67,6 @@ class Instruction(NamedTuple):
         """The scoreboards that must be free before it is issued."""
         return [number for number in range(6) if self.control >> 11 + number & 1]
 
-    @property
-    def _results(self) -> int:
-        """How many of the first operands it writes."""
-        operands = self.operands
-        if self.opcode in ("BRA", "BAR", "EXIT", "RET", "WARPSYNC") or not operands or "[" in operands[0]:
-            return 0
-        if self.opcode in ("LOP3", "ULOP3", "SHFL", "ATOM", "ATOMG") and _PREDICATE.fullmatch(operands[0]):
-            return 2
-        count = 1
-        while count < min(len(operands) - 1, 3) and _PREDICATE.fullmatch(operands[count]):
-            count += 1
-        return min(count, 2) if _PREDICATE.fullmatch(operands[0]) else count
-
-    @property
-    def width(self) -> int:
-        """Of its result, in registers."""
-        modifiers = self.name.split(".")
-        if "128" in modifiers or self.opcode == "HMMA":
-            return 4
-        return 2 if {"64", "WIDE", "CS2R", "DADD", "DMUL", "DFMA"} & set(modifiers) else 1
-
-    @property
-    def sources(self) -> list[str]:
-        return self.operands[self._results :]
-
-    def _registers(self, operands: Sequence[str]) -> list[str]:
-        """``PR`` stands for the predicates that the last operand, a mask, picks."""
-        names = _REGISTER.findall(" ".join(operands))
-        for file in {"PR", "UPR"}.intersection(operands):
-            mask = int(self.operands[-1], 16) if self.operands[-1].startswith("0x") else -1
-            names += [f"{file[:-1]}{number}" for number in range(7) if mask >> number & 1]
-        return names
-
-    def written(self) -> list[str]:
-        names = self._registers(self.operands[: self._results])
-        pairs = [(name.rstrip("0123456789"), int(name.lstrip("URP"))) for name in names]
-        return [
-            f"{file}{first + at}" for file, first in pairs for at in range(self.width if "R" in file else 1)
-        ]
-
-    def read(self) -> list[str]:
-        return self._registers([self.guard or "", *self.sources])
-
-    def reads_constant(self, offset: int) -> bool:
-        starts = [int(x, 16) for x in re.findall(r"c\[0x0\]\[(0x\w+)\]", " ".join(self.sources))]
-        nbytes = 4 * (self.width if "LDC" in self.opcode else 1)
-        return any(start <= offset < start + nbytes for start in starts)
-
 
 class Counts(NamedTuple):
     """Of a stretch of code. An inner loop's instructions count once."""
@@ -121,11 +74,15 @@ class Counts(NamedTuple):
     instructions: float = 0
     integer_instructions: float = 0
     global_loads: float = 0
+    rereads: float = 0
+    """The loads that are of memory which the kernel may write."""
     local_accesses: float = 0
     """Loads and stores of the stack."""
     waits: float = 0
     block_barriers: float = 0
     grid_barriers: float = 0
+    allreduces: float = 0
+    """Those across blocks: the lanes poll other blocks' results, and there is no barrier."""
 
 
 class Kernel:
@@ -142,15 +99,16 @@ class Kernel:
         reserved = RESERVED_SHARED_BYTES if static and ".nv.shared.reserved.0" in sections else 0
         self.shared_bytes = sum(map(int, static)) - reserved
         """Those that it declares, beside what a launch asks for."""
-        self._info = sections[f".nv.info.{name}"]
         self.code: list[Instruction] = []
-        labels = {}
-        for label, guard, opcode, operands, high in _LINE.findall(sections[f".text.{name}"]):
+        labels, line = {}, 0
+        for label, number, guard, opcode, operands, high in _LINE.findall(sections[f".text.{name}"]):
             if label:
                 labels[label] = len(self.code)
+            elif number:
+                line = int(number)
             else:
                 parts = [each.strip().removesuffix(".reuse") for each in operands.split(",") if each.strip()]
-                self.code.append(Instruction(guard or None, opcode, parts, int(high, 16) >> 41))
+                self.code.append(Instruction(guard or None, opcode, parts, int(high, 16) >> 41, line))
         self._successors = self._reachable(labels)
 
     def _reachable(self, labels: dict[str, int]) -> dict[int, list[int]]:
@@ -194,53 +152,10 @@ class Kernel:
                 loops.setdefault(header, set()).update(body)
         return [sorted(body, key=lambda at: (at < header, at)) for header, body in loops.items()]
 
-    def _exits(self, loop: Sequence[int]) -> set[int]:
-        inside = set(loop)
-        leaving = {at for at in loop if not inside.issuperset(self._successors[at])}
-        return leaving | {at for at in loop if self.code[at].opcode == "EXIT"}
-
-    def loop_until(self, parameter: int) -> list[int]:
-        """The largest loop whose end depends on the kernel's parameter of that number."""
-        numbers = r"(?:(?!EIATTR).)*?\.short\s+(0x\w+)\s+\S+\s+\.short\s+(0x\w+)"
-        [(bank, _)] = re.findall("EIATTR_PARAM_CBANK" + numbers, self._info, re.S)
-        offsets = {int(n, 16): int(x, 16) for n, x in re.findall("KPARAM_INFO" + numbers, self._info, re.S)}
-        dependent = self._depending_on(int(bank, 16) + offsets[parameter])
-        if not (found := [loop for loop in self.loops if dependent & self._exits(loop)]):
-            raise ValueError(f"no loop of the kernel {self.name} is ended by its parameter {parameter}")
-        return max(found, key=len)
-
-    def _depending_on(self, offset: int) -> set[int]:
-        """The instructions whose operands may come from the constant at `offset`."""
-        tainted: dict[int, frozenset[str]] = {0: frozenset()}
-        found, pending = set(), {0}
-        while pending:
-            pending.remove(at := min(pending))
-            each, names = self.code[at], tainted[at]
-            if each.reads_constant(offset) or not names.isdisjoint(each.read()):
-                found.add(at)
-                names = names.union(each.written())
-            elif not each.guard:
-                names = names.difference(each.written())
-            for successor in self._successors[at]:
-                if successor not in tainted or not names <= tainted[successor]:
-                    tainted[successor] = names | tainted.get(successor, frozenset())
-                    pending.add(successor)
-        return found
-
-    def stride_of(self, loop: Sequence[int]) -> int | None:
-        """What one pass adds to the counter that ends `loop`: how many times it is unrolled."""
-        values: dict[str, tuple[str, int] | None] = {}  # a register at the header, plus a number
-        origins: dict[str, set[str]] = {}
-        deciding, exits = set(), self._exits(loop)
-        for at in loop:
-            each = self.code[at]
-            sources = set().union(*(origins.get(name, {name}) for name in each.read()))
-            deciding |= sources if at in exits else set()
-            value = _sum_of(each, values)
-            for place, name in enumerate(each.written()):
-                values[name], origins[name] = None if place else value, sources
-        strides = [abs(x[1]) for name in deciding if (x := values.get(name)) and x[0] == name and x[1]]
-        return min(strides, default=None)
+    def loop_at(self, line: int) -> list[int]:
+        """The largest loop that was written on that line of the source, or nothing."""
+        latches = ((loop, at) for loop in self.loops for at in loop if loop[0] in self._successors[at])
+        return max((loop for loop, at in latches if self.code[at].line == line), key=len, default=[])
 
     def opcodes(self, positions: Iterable[int]) -> Counter[str]:
         return Counter(self.code[at].opcode for at in positions)
@@ -249,16 +164,19 @@ class Kernel:
         """With `repeats`, `positions` are a loop, and a load may be for a later pass."""
         inside, opcodes = set(positions), self.opcodes(positions)
         spins = [loop for loop in self.loops if inside > set(loop) and self._only_polls(loop)]
+        gathers = [loop for loop in spins if any(".64" in self.code[at].name for at in loop)]
         polls = {at for loop in spins for at in loop}
         loads = {at for at in inside - polls if self.code[at].is_global_load}
         return Counts(
             instructions=len(positions),
             integer_instructions=sum(self.code[at].is_integer for at in positions),
             global_loads=len(loads),
+            rereads=sum(".CONSTANT" not in self.code[at].name for at in loads),
             local_accesses=opcodes["LDL"] + opcodes["STL"],
             waits=self._waits(positions, loads, {loop[0] for loop in spins}, 4 if repeats else 1),
             block_barriers=opcodes["BAR"],
-            grid_barriers=len(spins),
+            grid_barriers=len(spins) - len(gathers),
+            allreduces=len(gathers),
         )
 
     def _only_polls(self, loop: Sequence[int]) -> bool:
@@ -276,7 +194,8 @@ class Kernel:
         for _ in range(passes):
             waits = 0
             for at in positions:
-                each = self.code[at]
+                if (each := self.code[at]).opcode == "CALL":  # the slow path of a division or a root
+                    continue
                 waits += any(loaded[number] - now > LOAD_CYCLES // 4 for number in each.awaited)
                 now = max([now, *(ready[number] for number in each.awaited)])
                 if (number := each.scoreboard) != _NO_SCOREBOARD:
@@ -284,20 +203,6 @@ class Kernel:
                     loaded[number] = ready[number] if at in loads else loaded[number]
                 now += each.stall + SHORT_CYCLES * (each.opcode == "BAR") + LOAD_CYCLES * (at in meetings)
         return waits
-
-
-def _sum_of(each: Instruction, values: dict[str, tuple[str, int] | None]) -> tuple[str, int] | None:
-    """The result as a register at the loop's header plus a number, if `each` only moves or adds."""
-    terms = each.sources[2:] if each.name.startswith("IMAD.MOV") else each.sources
-    adds = each.name in ("IADD3", "UIADD3", "VIADD", "MOV", "UMOV", "R2UR") or each.name.startswith(
-        "IMAD.MOV"
-    )
-    terms = [term for term in terms if term not in ("RZ", "URZ")]
-    names = [term for term in terms if not re.fullmatch(r"-?0x\w+", term)]
-    if not adds or len(names) != 1 or not (value := values.get(names[0], (names[0], 0))):
-        return None
-    added = sum(int(term, 16) for term in terms if term not in names)
-    return value[0], (value[1] + added + 2**31) % 2**32 - 2**31
 
 
 def _attribute(info: str, kind: str, kernel: str) -> int:
@@ -319,7 +224,7 @@ def disassemble(cubin: bytes) -> str:
         file.write(cubin)
         file.flush()
         return subprocess.run(
-            [find_nvdisasm(), "--print-instruction-encoding", file.name],
+            [find_nvdisasm(), "--print-instruction-encoding", "--print-line-info", file.name],
             capture_output=True,
             text=True,
             check=True,

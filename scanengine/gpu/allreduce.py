@@ -7,8 +7,8 @@ is a round ahead then overwrites nothing that another has still to read.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from scanengine.gpu.mesh import Mesh, ravel
@@ -47,15 +47,13 @@ class Allreduce:
         self._mesh, self._mailboxes = mesh, mailboxes
         self.declarations = Builder()
         """What must come before all that was emitted."""
-        self.across_blocks = 0
-        """How many times the code waits for other blocks."""
 
     def emit(self, out: Builder, totals: Sequence[Totals], dimensions: Sequence[int]) -> None:
         """Every thread of the mesh must get here."""
         mesh = self._mesh
         if bits := [bit for each in dimensions for bit in mesh.lane_bits(each)]:
             for each in totals:
-                with _each_of(out, each.array) as at:
+                with out.unrolled(each.array.count) as at:
                     out.emit(
                         ir.Store(each.array, at, _shuffled(out, each.store, ir.Load(each.array, at), bits))
                     )
@@ -97,14 +95,14 @@ class Allreduce:
 
         with out.only_if(less(total(lanes), 1)):
             for (array, _, _), exchange in zip(totals, exchanges, strict=True):
-                with _each_of(out, array) as at:
+                with out.unrolled(array.count) as at:
                     out.emit(ir.Store(exchange, place(array, at, warp), ir.Load(array, at)))
         out.emit(SYNC_BLOCK)
         for (array, store, _), exchange in zip(totals, exchanges, strict=True):
-            with _each_of(out, array) as at:
+            with out.unrolled(array.count) as at:
                 result = out.let(ir.Load(exchange, place(array, at, 0)))
-                with out.loop(1, parts, unroll=parts, most=parts - 1) as part:
-                    term = out.let(ir.Load(exchange, place(array, at, part)))
+                with out.unrolled(parts - 1) as part:
+                    term = out.let(ir.Load(exchange, place(array, at, part + 1)))
                     out.emit(ir.Set(result, combined(store, result, term)))
                 out.emit(ir.Store(array, at, result))
 
@@ -114,7 +112,6 @@ class Allreduce:
         """One thread of each block publishes a result. Then the lanes along `dimension` fetch all of them."""
         mesh, mailboxes, (epoch, copy) = self._mesh, self._mailboxes, self._next_round(out)
         assert mailboxes, "only a cooperative launch has them"
-        self.across_blocks += 1
         (team, _), (column, columns) = (
             mesh.block_number(mesh.others([dimension])),
             mesh.thread_number(mesh.others(reduced)),
@@ -127,13 +124,13 @@ class Allreduce:
             first = mailboxes.take(2 * mailboxes.most_blocks * stride)
             start = first + (copy * mailboxes.most_blocks + team * blocks) * stride + column * words
             starts.append((start, columns * words, stride))
-            with out.only_if(mesh.is_first(reduced)), _each_of(out, array) as at:
+            with out.only_if(mesh.is_first(reduced)), out.unrolled(array.count) as at:
                 own = ir.Address(
                     mailboxes.memory, start + at * columns * words + mesh.block_at[dimension] * stride
                 )
                 out.emit(ir.Call(ir.Routine("publish"), (own, epoch, ir.Address(array, at))))
         for each, (start, spacing, stride) in zip(totals, starts, strict=True):
-            with _each_of(out, each.array) as at:
+            with out.unrolled(each.array.count) as at:
                 result = self._gather(
                     out, each, dimension, ir.Address(mailboxes.memory, start + at * spacing), stride, epoch
                 )
@@ -151,24 +148,14 @@ class Allreduce:
         rounds = -(-share // _POLLED_AT_ONCE)
         count, (lane, _) = -(-share // rounds), self._lane_and_warp(out, dimension)
         result = out.let(identity(totals.store, totals.array.dtype))
-        with out.loop(0, rounds, most=rounds - 1) as done:
+        with out.loop(0, rounds, most=rounds - 1) if rounds > 1 else nullcontext(0) as done:
             values, start = out.alloc(result.dtype, count, "received"), lane + done * count * lanes
-            receive = ir.Routine("receive", constants=(count, lanes, stride, blocks))
+            is_whole = rounds * count * lanes == blocks
+            receive = ir.Routine("receive", constants=(count, lanes, stride, blocks, int(is_whole)))
             out.emit(ir.Call(receive, (first, start, epoch, ir.Address(values, 0))))
-            with _each_of(out, values) as at, out.only_if(less(start + at * lanes, blocks)):
+            with out.unrolled(values.count) as at, out.only_if(is_whole or less(start + at * lanes, blocks)):
                 out.emit(ir.Set(result, combined(totals.store, result, out.let(ir.Load(values, at)))))
         return result
-
-
-@contextmanager
-def _each_of(out: Builder, array: Buffer) -> Iterator[Size]:
-    count = array.count
-    assert isinstance(count, int)
-    if count == 1:
-        yield 0
-        return
-    with out.loop(0, count, unroll=count, most=count - 1) as at:
-        yield at
 
 
 def _shuffled(out: Builder, store: Store, value: ir.Expr, bits: Sequence[int]) -> ir.Expr:

@@ -13,7 +13,7 @@ from scanengine.gpu.device import Limits
 from scanengine.gpu.kernels import Clock, CudaKernel, cuda_kernel, in_two_stages, needs_two_stages
 from scanengine.gpu.persistent.plan import Plan
 from scanengine.gpu.printer import as_cuda
-from scanengine.gpu.schedules import Choice, choose
+from scanengine.gpu.schedules import Choice, Restriction, choose
 from scanengine.graph.sizes import Atom, Size, at_most, floor_divide, leaves
 from scanengine.loopir.verify import verify
 from scanengine.lowering.c_source import header
@@ -60,11 +60,11 @@ class CudaAssembler(Assembler):
         limits: Limits,
         find_cublas: Callable[[], records.Cublas | None],
         caps: Mapping[Atom, int],
-        refused: Mapping[Loop, str],
+        restrictions: Mapping[Loop, Restriction],
         *,
         profile: bool,
     ) -> None:
-        """The buffers that the schedules need are added to `slots`. Loops in `refused` run as launches."""
+        """The buffers that the schedules need are added to `slots`."""
         super().__init__(slots, profile=profile)
         self.launches: list[Launch] = []
         self.choices: dict[Loop, Choice] = {}
@@ -73,7 +73,7 @@ class CudaAssembler(Assembler):
         self._own_slots = slots
         self._limits = limits
         self._find_cublas = find_cublas
-        self._caps, self._refused = caps, refused
+        self._caps, self._restrictions = caps, restrictions
         self._names: dict[tuple[str, str], str] = {}
 
     def source(self) -> str:
@@ -105,8 +105,7 @@ class CudaAssembler(Assembler):
             arguments=list(map(self.register, arguments)),
         )
         record = self.record(launch)
-        # Aiming for more blocks on a multiprocessor than must be there causes spills.
-        bounds = f"{kernel.threads}, {max(-(-kernel.resident_blocks // self._limits.multiprocessors), 1)}"
+        bounds = f"{kernel.threads}, {kernel.blocks_per_multiprocessor(self._limits.multiprocessors)}"
         name = self._names.setdefault((text, bounds), f"se_{len(self._names)}")
         self.launches.append(
             Launch(record + records.place_of(records.Launch, "function"), name, kernel, shared_bytes)
@@ -149,11 +148,9 @@ class CudaAssembler(Assembler):
         return blas.call_for(product, self._find_cublas, _microseconds([product]))
 
     def loop(self, loop: Loop) -> None:
-        refusal = "it is being profiled" if self.profile else self._refused.get(loop)
-        choice = (
-            Choice(None, refusal) if refusal else choose(loop, self._limits, self._caps, len(self.failures))
-        )
-        self.choices[loop] = choice
+        unrestricted = Restriction(refusal="it is being profiled" if self.profile else None)
+        restriction = self._restrictions.get(loop, unrestricted)
+        choice = self.choices[loop] = choose(loop, self._limits, self._caps, len(self.failures), restriction)
         if (plan := choice.plan) is None:
             self._by_launches(loop)
         else:

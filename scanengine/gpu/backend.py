@@ -18,8 +18,11 @@ from scanengine.gpu.blas import find_cublas
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import Device, LoadedModule, open_device
 from scanengine.gpu.halves import with_half_operands
+from scanengine.gpu.kernels import CudaKernel
 from scanengine.gpu.memory import memory_of
 from scanengine.gpu.mesh import power_of_two
+from scanengine.gpu.persistent.costs import MOST_REGISTERS
+from scanengine.gpu.schedules import Restriction
 from scanengine.gpu.streams import given_stream
 from scanengine.graph.node import Array
 from scanengine.graph.sizes import Atom, Dim, bounds, leaves
@@ -33,8 +36,10 @@ from scanengine.passes.pipeline import PIPELINES, optimise
 from scanengine.passes.rewrite import Roots, Target
 from scanengine.tensor._shared import on_host
 
-_TARGET = Target(product_rows=1 << 62, lanes=1 << 16, rematerialises=True)
+_TARGET = Target(product_rows=1 << 62, lanes=1 << 16, rematerialises=True, hoists_reductions=True)
 """A product with fixed weights stays one however few its rows, and batching it over time always pays."""
+_RETRIES, _LONGEST_RETRIED = 2, 5000
+_REGISTER_GRANULE = 8
 _LEAST_CAP = 16
 _MOST_PLANS = 8
 """After so many, a call takes the least that holds for it, or else one that holds for any sizes."""
@@ -106,9 +111,10 @@ class _BySize:
 
 
 def _compiled(program: Program, device: Device, settings: Config, caps: Mapping[Atom, int]) -> _CudaProgram:
-    refused: dict[Loop, str] = {}
-    while (compiled := _CudaProgram(program, device, settings, caps, refused)).misfits:
-        refused = refused | compiled.misfits
+    """A loop whose compiled kernel spills, or cannot be resident, is planned again."""
+    restrictions: dict[Loop, Restriction] = {}
+    while (compiled := _CudaProgram(program, device, settings, caps, restrictions)).tighter:
+        restrictions = restrictions | compiled.tighter
     return compiled
 
 
@@ -119,14 +125,14 @@ class _CudaProgram(CompiledProgram):
         device: Device,
         settings: Config,
         caps: Mapping[Atom, int],
-        refused: Mapping[Loop, str],
+        restrictions: Mapping[Loop, Restriction],
     ) -> None:
-        self._device = device
-        self.misfits: dict[Loop, str] = {}
-        """The loops whose kernels, now that they are compiled, prove too large for the device."""
+        self._device, self._restrictions = device, restrictions
+        self.tighter: dict[Loop, Restriction] = {}
+        """For the loops whose kernels, now that they are compiled, prove too large."""
         slots = plan_slots(program)
         self._cuda = CudaAssembler(
-            slots, device.limits, lambda: find_cublas(device), caps, refused, profile=settings.profile
+            slots, device.limits, lambda: find_cublas(device), caps, restrictions, profile=settings.profile
         )
         super().__init__(program, slots, self._cuda)
         if self._cuda.launches:
@@ -143,9 +149,24 @@ class _CudaProgram(CompiledProgram):
         for register, name, _, shared_bytes in self._cuda.launches:
             self._cuda.registers[register] = module.function(name, shared_bytes)
         for loop, (register, _, kernel, shared_bytes) in self._cuda.persistent.items():
-            resident = module.resident_blocks(self._cuda.registers[register], kernel.threads, shared_bytes)
+            function, before = self._cuda.registers[register], self._restrictions.get(loop, Restriction())
+            resident = module.resident_blocks(function, kernel.threads, shared_bytes)
             if resident < (needed := max(kernel.resident_blocks, 1)):
-                self.misfits[loop] = f"one kernel would need {needed} resident blocks, and {resident} fit"
+                refusal = f"one kernel would need {needed} resident blocks, and {resident} fit"
+                self.tighter[loop] = Restriction(refusal=refusal)
+            elif (
+                before.spills < _RETRIES
+                and kernel.length <= _LONGEST_RETRIED
+                and self._spills(function, kernel)
+            ):
+                self.tighter[loop] = Restriction(spills=before.spills + 1)
+
+    def _spills(self, function: int, kernel: CudaKernel) -> bool:
+        """A kernel with registers to spare has a stack for another reason, such as a large angle's sine."""
+        limits, (registers, stack_bytes) = self._device.limits, self._module.resources(function)
+        threads = kernel.threads * kernel.blocks_per_multiprocessor(limits.multiprocessors)
+        allowed = min(limits.registers_per_multiprocessor // threads, MOST_REGISTERS)
+        return stack_bytes > 0 and registers > allowed - _REGISTER_GRANULE
 
     def upload(self, array: Array) -> tuple[int, Any]:
         block = memory_of(self._device).upload(array)

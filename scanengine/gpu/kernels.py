@@ -35,6 +35,21 @@ class CudaKernel(NamedTuple):
     resident_blocks: int = 0
     """If it is launched cooperatively: the most blocks that it may have, all of which must run at once."""
 
+    @property
+    def length(self) -> int:
+        """Its statements, once its loops are unrolled. The time to compile it grows faster than that."""
+        return _unrolled_length(self.function.body)
+
+    def blocks_per_multiprocessor(self, multiprocessors: int) -> int:
+        """Those that must fit. Aiming for more causes spills."""
+        return max(-(-self.resident_blocks // multiprocessors), 1)
+
+
+def _unrolled_length(block: ir.Block) -> int:
+    bodies = (each for each in block if isinstance(each, ir.For | ir.If))
+    inner = (_unrolled_length(x.body) * (x.unroll if isinstance(x, ir.For) else 1) for x in bodies)
+    return len(block) + sum(inner)
+
 
 class Clock(NamedTuple):
     """Tells a kernel its step, although a graph fixes its arguments: `lag` steps after that in `memory`."""

@@ -24,6 +24,11 @@ def power_of_two(size: Size, most: int) -> int:
     return min(1 << max(size - 1, 0).bit_length(), most) if isinstance(size, int) else most
 
 
+def floor_power(number: int) -> int:
+    """The largest power of two that `number` reaches, or 1."""
+    return 1 << max(number.bit_length() - 1, 0)
+
+
 class Dimension(NamedTuple):
     blocks: Size
     threads: int

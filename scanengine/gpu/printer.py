@@ -13,6 +13,7 @@ from scanengine.graph.sizes import (
     Size,
     at_most,
     bounds,
+    product,
     spell,
     terms_of,
     total,
@@ -55,6 +56,8 @@ class _Writer(Writer):
     def __init__(self) -> None:
         super().__init__()
         self._narrow: set[Atom] = set()
+        self.unrolled: set[Atom] = set()
+        """The counters that will be constants."""
 
     def type_of(self, atom: Atom) -> str:
         if _magnitude(atom.size) >= _INT32_MAX:
@@ -96,12 +99,25 @@ class _Writer(Writer):
         parts = self._parts(size)
         return parts[0] if len(parts) == 1 else f"({' + '.join(parts)})"
 
+    def element(self, buffer: Buffer, index: Size) -> str:
+        """The terms that will be constants are added last, so that they become the instruction's offset."""
+        varying = total(
+            factor * product(atom.size for atom in monomial)
+            for monomial, factor in terms_of(index)
+            if not self.unrolled.issuperset(monomial)
+        )
+        if varying in (0, index) or may_overflow(index):
+            return super().element(buffer, index)
+        return f"({self.pointer(buffer)} + {self.size(varying)})[{self.size(index - varying)}]"
+
 
 class _Printer(CPrinter):
     def __init__(self, function: ir.Function) -> None:
-        super().__init__(_Writer(), {"shuffle_xor": "se_shuffle_xor"})
+        super().__init__(writer := _Writer(), {"shuffle_xor": "se_shuffle_xor"})
         self._function = function
         self._shared_bytes = 0
+        loops = (each for each in statements_in(function.body) if isinstance(each, ir.For))
+        writer.unrolled = {each.counter for each in loops if each.stop - each.start == each.unroll}
 
     def source(self) -> Source:
         function, out = self._function, self.out
@@ -113,6 +129,7 @@ class _Printer(CPrinter):
         with out.braces(f"({', '.join(self._parameter(x, x in written) for x in free)})"):
             for var, value in zip(function.given, ("blockIdx.x", "threadIdx.x"), strict=True):
                 out.line(f"const {out.type_of(var)} {out.bind(var, 'v')} = {value};")
+                out.line(f"__builtin_assume({value} <= {var.bounds[1]});")
             with out.braces():
                 self.block(function.body)
             out.line("done:;")
@@ -140,7 +157,7 @@ class _Printer(CPrinter):
                 self._shared_bytes += padded_bytes(buffer)
             case ir.Alloc(buffer):
                 name = out.bind(buffer.address, "own")
-                out.line(f"alignas({_ALIGNMENT}) {memory_type(buffer.dtype)} {name}[{buffer.count}];")
+                out.line(f"alignas({_ALIGNMENT}) {memory_type(buffer.dtype)} {name}[{buffer.count}] = {{}};")
             case ir.Store(buffer, index, value):
                 out.line(f"atomicAdd(&{out.element(buffer, index)}, {self.expr(value)});")
             case ir.Call(ir.Routine(name, _, constants), arguments):

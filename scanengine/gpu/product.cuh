@@ -4,23 +4,24 @@
  * Slabs of both operands pass through shared memory, DEPTH deep.
  */
 
-/* Add to a 16 x 8 tile of sums the product over a depth of 32, on tensor cores.
+/* Add to a 16 x 8 tile of sums the product over a depth of 16, on tensor cores.
  *
- * With group = lane / 4, a lane holds 8 elements of the left operand's rows `group` and `group + 8`,
- * and those at the same depths of the right operand's column `group`. The instruction would number
- * their depths otherwise, but a sum has no order. sums[i] is at row group + i / 2 * 8, column lane % 4 * 2 + i % 2.
+ * With group = lane / 4, a lane holds 4 elements of each of the left operand's rows `group` (left.x and left.z) and
+ * `group + 8`, and those at the same depths of the right operand's column `group`. Which depths they are does not
+ * matter, since a sum has no order. sums[i] is at row group + i / 2 * 8, column lane % 4 * 2 + i % 2.
  */
-SE_INLINE void se_mma(float (&sums)[4], uint4 top, uint4 bottom, uint4 column) {
+SE_INLINE void se_mma(float (&sums)[4], uint4 left, u32 first, u32 second) {
 #if __CUDA_ARCH__ >= 800
-    const u32 halves[2][6] = {{top.x, bottom.x, top.y, bottom.y, column.x, column.y},
-                              {top.z, bottom.z, top.w, bottom.w, column.z, column.w}};
-#pragma unroll
-    for (const auto &r : halves)
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                     : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(r[4]), "r"(r[5]));
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
 #endif
+}
+
+/* From 8 elements of each of two rows, the left operand for the first 4 of them, or for the others. */
+SE_INLINE uint4 se_interleaved(uint4 top, uint4 bottom, int half) {
+    return half ? uint4{top.z, bottom.z, top.w, bottom.w} : uint4{top.x, bottom.x, top.y, bottom.y};
 }
 
 template <typename T> struct se_matrix {
@@ -89,8 +90,11 @@ SE_INLINE void se_half_product_tile(i64 m, i64 n, i64 k, i64 tile_row, i64 tile_
                                        [](int i, int p, u16 x) { right[i][p] = x; });
         __syncthreads();
 #pragma unroll
-        for (int j = 0; j < TILE / 8; j++)
-            se_mma(sums[j], eight(left[top]), eight(left[top + 8]), eight(right[j * 8 + group]));
+        for (int j = 0; j < TILE / 8; j++) {
+            const uint4 upper = eight(left[top]), lower = eight(left[top + 8]), column = eight(right[j * 8 + group]);
+            se_mma(sums[j], se_interleaved(upper, lower, 0), column.x, column.y);
+            se_mma(sums[j], se_interleaved(upper, lower, 1), column.z, column.w);
+        }
         __syncthreads();
     }
 #pragma unroll

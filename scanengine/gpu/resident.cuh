@@ -10,6 +10,7 @@
  */
 
 #define SE_TILING int LANES, int PARTS, int TILES, int CHUNKS, int STRIDE, int GROUPS, int UNITS, int DEPTH
+#define SE_TILING_VALUES LANES, PARTS, TILES, CHUNKS, STRIDE, GROUPS, UNITS, DEPTH
 
 template <typename T> union se_fragment {
     static constexpr int LENGTH = 16 / sizeof(T);
@@ -17,12 +18,14 @@ template <typename T> union se_fragment {
     T at[LENGTH];
 };
 
-/* The elements of a line from `first` on. Those from LENGTH on are 0, and with IS_WHOLE there are none. */
+/* The elements of a line from `own + skipped` on, of which the second is a constant.
+ * Those from LENGTH on are 0, and with IS_WHOLE there are none. */
 template <int LENGTH, bool IS_ALIGNED, bool IS_WHOLE, typename T>
-SE_INLINE se_fragment<T> se_fetch(const T *line, i64 stride, int first) {
+SE_INLINE se_fragment<T> se_fetch(const T *line, i64 stride, int own, int skipped) {
+    const int first = own + skipped;
     se_fragment<T> found = {};
     if constexpr (IS_ALIGNED) {
-        if (IS_WHOLE || first < LENGTH) found.bits = *(const uint4 *)(line + first);
+        if (IS_WHOLE || first < LENGTH) found.bits = *(const uint4 *)(line + own + skipped);
     } else {
 #pragma unroll
         for (int i = 0; i < found.LENGTH; i++)
@@ -38,26 +41,31 @@ template <typename T, SE_TILING> struct se_place {
     static constexpr bool IS_WHOLE = CHUNKS * PARTS * CHUNK == DEPTH;
     const int lane = threadIdx.x % LANES, part = threadIdx.x / LANES % PARTS;
     const int first_column = threadIdx.x / LANES / PARTS * TILES * WIDTH;
+    const int depth = part * CHUNK + lane % SHARING * se_fragment<T>::LENGTH;
 
-    __device__ int depth(int chunk) const {
-        return (chunk * PARTS + part) * CHUNK + lane % SHARING * se_fragment<T>::LENGTH;
+    template <bool IS_ALIGNED> __device__ se_fragment<T> fetch(const T *line, i64 stride, int chunk) const {
+        return se_fetch<DEPTH, IS_ALIGNED, IS_WHOLE>(line, stride, depth, chunk * PARTS * CHUNK);
     }
 };
-#define SE_PLACE(T) se_place<T, LANES, PARTS, TILES, CHUNKS, STRIDE, GROUPS, UNITS, DEPTH>
+#define SE_PLACE(T) se_place<T, SE_TILING_VALUES>
 
-/* Only `units` of each group's columns exist. */
+/* Only `units` of each group's columns exist. Tensor cores take tiles in pairs, which are interleaved here. */
 template <SE_TILING, typename T>
 SE_INLINE void se_load_weights(u32 *fragments, const T *weights, i64 group_stride, i64 unit_stride, i64 depth_stride,
                                i64 units) {
-    const SE_PLACE(T) place;
+    using Place = SE_PLACE(T);
+    const Place place;
+    const auto fetch = [&](int tile, int chunk) {
+        const int column = place.first_column + tile * Place::WIDTH + place.lane / Place::SHARING;
+        const T *const line = weights + column / UNITS * group_stride + column % UNITS * unit_stride;
+        if (column >= GROUPS * UNITS || column % UNITS >= units) return uint4{};
+        return place.template fetch<false>(line, depth_stride, chunk).bits;
+    };
 #pragma unroll(STRIDE == 1 ? TILES * CHUNKS : 1)
     for (int at = 0; at < TILES * CHUNKS; at++) {
-        const int column = place.first_column + at / CHUNKS * place.WIDTH + place.lane / place.SHARING;
-        const T *const line = weights + column / UNITS * group_stride + column % UNITS * unit_stride;
-        uint4 bits = {};
-        if (column < GROUPS * UNITS && column % UNITS < units)
-            bits = se_fetch<DEPTH, false, place.IS_WHOLE>(line, depth_stride, place.depth(at % CHUNKS)).bits;
-        ((uint4 *)fragments)[at * STRIDE] = bits;
+        const int tile = at / CHUNKS, chunk = at % CHUNKS;
+        ((uint4 *)fragments)[at * STRIDE] =
+            sizeof(T) == 2 ? se_interleaved(fetch(tile & ~1, chunk), fetch(tile | 1, chunk), tile & 1) : fetch(tile, chunk);
     }
 }
 
@@ -79,78 +87,100 @@ template <int BIT, int COUNT, typename T> SE_INLINE int se_trade(T *sums, int la
     }
 }
 
-/* float32 and float64. A pass takes HEIGHT rows and SPAN tiles. While it multiplies one chunk of the left
- * operand, the next is on its way: after its last chunk, that is the first of the next pass. */
+/* HEIGHT rows' sums for SPAN tiles. `x` has the first AHEAD chunks of the rows, and each later one is asked for as
+ * many chunks early. */
+template <SE_TILING, int HEIGHT, int SPAN, int AHEAD, bool IS_ALIGNED, typename T>
+SE_INLINE void se_accumulate(const uint4 *fragments, const T *const *lines, i64 stride, se_fragment<T> *x, T *totals) {
+    const SE_PLACE(T) place;
+#pragma unroll(STRIDE == 1 || CHUNKS <= 8 ? CHUNKS : 4)
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        se_fragment<T> next[HEIGHT];
+#pragma unroll
+        for (int i = 0; i < HEIGHT; i++)
+            next[i] = place.template fetch<IS_ALIGNED>(lines[i], stride, min(chunk + AHEAD, CHUNKS - 1));
+#pragma unroll
+        for (int j = 0; j < SPAN; j++) {
+            const se_fragment<T> w = {fragments[(j * CHUNKS + chunk) * STRIDE]};
+#pragma unroll
+            for (int i = 0; i < HEIGHT; i++)
+#pragma unroll
+                for (int k = 0; k < w.LENGTH; k++) totals[i * SPAN + j] += x[i].at[k] * w.at[k];
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD * HEIGHT; i++)
+            x[i] = i < (AHEAD - 1) * HEIGHT ? x[i + HEIGHT] : next[i % HEIGHT];
+    }
+}
+
+/* float32 and float64. A pass asks for the first chunks of HEIGHT rows, and multiplies the rows before them. */
 template <SE_TILING, int ROWS, int PITCH, int HEIGHT, int SPAN, bool IS_ALIGNED, typename T>
 SE_INLINE void se_multiply(const u32 *fragments, const T *left, i64 row_stride, i64 stride, int rows, T *sums) {
     constexpr int COUNT = HEIGHT * SPAN, KEPT = COUNT > LANES ? COUNT / LANES : 1, COPIES = LANES * KEPT / COUNT;
-    using Place = SE_PLACE(T);
-    const Place place;
-    se_fragment<T> ahead[HEIGHT];
-    const auto fetch = [&](int row, int chunk) {
+    const SE_PLACE(T) place;
+    constexpr int AHEAD = STRIDE == 1 || CHUNKS < 2 ? 1 : 2; /* weights in shared memory leave registers free */
+    const auto line = [&](int row) { return left + min(row, rows - 1) * row_stride; };
+    se_fragment<T> ahead[AHEAD * HEIGHT] = {};
+#pragma unroll(ROWS <= HEIGHT ? 2 : 1)
+    for (int row = -HEIGHT; row < rows; row += HEIGHT) {
+        se_fragment<T> first[AHEAD * HEIGHT];
 #pragma unroll
-        for (int i = 0; i < HEIGHT; i++) {
-            const T *const line = left + min(row + i, rows - 1) * row_stride;
-            ahead[i] = se_fetch<DEPTH, IS_ALIGNED, Place::IS_WHOLE>(line, stride, place.depth(chunk));
-        }
-    };
-    if (rows > 0) fetch(0, 0);
-#pragma unroll 1
-    for (int row = 0; row < rows; row += HEIGHT)
+        for (int i = 0; i < AHEAD * HEIGHT; i++) first[i] = ahead[i];
+        if (row + HEIGHT < rows)
+#pragma unroll
+            for (int i = 0; i < AHEAD * HEIGHT; i++)
+                ahead[i] = place.template fetch<IS_ALIGNED>(line(row + HEIGHT + i % HEIGHT), stride, i / HEIGHT);
+        if (row < 0) continue;
 #pragma unroll(STRIDE == 1 ? TILES : 1)
         for (int tile = 0; tile < TILES; tile += SPAN) {
+            se_fragment<T> x[AHEAD * HEIGHT];
+            const T *lines[HEIGHT];
+#pragma unroll
+            for (int i = 0; i < AHEAD * HEIGHT; i++) x[i] = first[i], lines[i % HEIGHT] = line(row + i % HEIGHT);
             T totals[COUNT] = {};
-#pragma unroll(STRIDE == 1 || CHUNKS <= 4 ? CHUNKS : 2)
-            for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                se_fragment<T> x[HEIGHT];
-#pragma unroll
-                for (int i = 0; i < HEIGHT; i++) x[i] = ahead[i];
-                const bool is_last = chunk + 1 == CHUNKS;
-                fetch(is_last && tile + SPAN == TILES ? row + HEIGHT : row, is_last ? 0 : chunk + 1);
-#pragma unroll
-                for (int j = 0; j < SPAN; j++) {
-                    const se_fragment<T> w = {((const uint4 *)fragments)[((tile + j) * CHUNKS + chunk) * STRIDE]};
-#pragma unroll
-                    for (int i = 0; i < HEIGHT; i++)
-#pragma unroll
-                        for (int k = 0; k < w.LENGTH; k++) totals[i * SPAN + j] += x[i].at[k] * w.at[k];
-                }
-            }
-            const int first = se_trade<LANES / 2, COUNT>(totals, place.lane);
+            se_accumulate<SE_TILING_VALUES, HEIGHT, SPAN, AHEAD, IS_ALIGNED>(
+                (const uint4 *)fragments + tile * CHUNKS * STRIDE, lines, stride, x, totals);
+            const int kept = se_trade<LANES / 2, COUNT>(totals, place.lane);
 #pragma unroll
             for (int i = 0; i < KEPT; i++) {
-                const int at = row + (first + i) / SPAN, column = place.first_column + tile + (first + i) % SPAN;
+                const int at = row + (kept + i) / SPAN, column = place.first_column + tile + (kept + i) % SPAN;
                 if (place.lane % COPIES == 0 && at < rows && column < GROUPS * UNITS)
                     sums[(place.part * ROWS + at) * PITCH + column] = totals[i];
             }
         }
+    }
 }
 
-/* float16, on tensor cores. HEIGHT is 16. */
+/* float16, on tensor cores, which compute the transposed result: the weights are their left operand, whose
+ * registers must be in an order that no load would give. HEIGHT is 8 or 16, and SPAN is even. */
 template <SE_TILING, int ROWS, int PITCH, int HEIGHT, int SPAN, bool IS_ALIGNED>
 SE_INLINE void se_multiply(const u32 *fragments, const u16 *left, i64 row_stride, i64 stride, int rows, f32 *sums) {
-    const SE_PLACE(u16) place;
+    using Place = SE_PLACE(u16);
+    const Place place;
+    const int group = place.lane / 4;
 #pragma unroll 1
-    for (int row = place.lane / 4; row - place.lane / 4 < rows; row += HEIGHT)
+    for (int row = 0; row < rows; row += HEIGHT)
 #pragma unroll(STRIDE == 1 ? TILES : 1)
         for (int tile = 0; tile < TILES; tile += SPAN) {
-            const u16 *const top = left + min(row, rows - 1) * row_stride;
-            const u16 *const bottom = left + min(row + 8, rows - 1) * row_stride;
-            f32 totals[SPAN][4] = {};
+            f32 totals[HEIGHT / 8][SPAN / 2][4] = {};
 #pragma unroll(STRIDE == 1 ? CHUNKS : IS_ALIGNED ? 8 : 1)
-            for (int chunk = 0; chunk < CHUNKS; chunk++) {
-                const uint4 upper = se_fetch<DEPTH, IS_ALIGNED, place.IS_WHOLE>(top, stride, place.depth(chunk)).bits;
-                const uint4 lower = se_fetch<DEPTH, IS_ALIGNED, place.IS_WHOLE>(bottom, stride, place.depth(chunk)).bits;
+            for (int chunk = 0; chunk < CHUNKS; chunk++)
 #pragma unroll
-                for (int j = 0; j < SPAN; j++)
-                    se_mma(totals[j], upper, lower, ((const uint4 *)fragments)[((tile + j) * CHUNKS + chunk) * STRIDE]);
-            }
+                for (int i = 0; i < HEIGHT / 8; i++) {
+                    const u16 *const line = left + min(row + 8 * i + group, rows - 1) * row_stride;
+                    const uint4 x = place.template fetch<IS_ALIGNED>(line, stride, chunk).bits;
 #pragma unroll
-            for (int j = 0; j < SPAN; j++)
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    const int at = row + i / 2 * 8, column = place.first_column + (tile + j) * 8 + place.lane % 4 * 2 + i % 2;
-                    if (at < rows && column < GROUPS * UNITS) sums[(place.part * ROWS + at) * PITCH + column] = totals[j][i];
+                    for (int j = 0; j < SPAN; j++) {
+                        const uint4 weights = ((const uint4 *)fragments)[((tile + j) * CHUNKS + chunk) * STRIDE];
+                        se_mma(totals[i][j / 2], weights, j & 1 ? x.z : x.x, j & 1 ? x.w : x.y);
+                    }
                 }
+#pragma unroll
+            for (int at = 0; at < HEIGHT * SPAN / 4; at++) {
+                const int i = at / (2 * SPAN), j = at / 4 % (SPAN / 2), k = at % 4;
+                const int own_row = row + 8 * i + place.lane % 4 * 2 + k % 2;
+                const int column = place.first_column + (tile + 2 * j + k / 2) * 8 + group;
+                if (own_row < rows && column < GROUPS * UNITS)
+                    sums[(place.part * ROWS + own_row) * PITCH + column] = totals[i][j][k];
+            }
         }
 }

@@ -8,24 +8,29 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from scanengine.gpu.device import Limits
-from scanengine.gpu.persistent.costs import Estimate
+from scanengine.gpu.persistent.costs import MEMORY_BYTES
 from scanengine.gpu.persistent.extents import Extents
 from scanengine.gpu.persistent.pieces import with_trips
 from scanengine.gpu.persistent.plan import MOST_RANGE_STEPS, Plan, Planner
+from scanengine.graph.dtypes import FLOAT64
 from scanengine.graph.sizes import Atom, Size, floor_divide, less, maximum, minimum, product, total
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Fail, Loop, Product, Reserve, assigned_in, flattened
+from scanengine.lowering.program import Fail, Loop, Product, Reserve, assigned_in, buffers_of, flattened
 from scanengine.perform import MAX_KERNEL_ARGUMENTS
 
 _LAUNCH_CYCLES = 3500
 _OPERATIONS_PER_CYCLE = 64
 """Of one multiprocessor."""
-_RANGE_MILLISECONDS = 60
-"""Between two looks for Ctrl-C, and far below the two seconds that a display's watchdog allows."""
+_RANGE_MILLISECONDS = 100
+"""Between two looks for Ctrl-C."""
+_WATCHED_MILLISECONDS = 20
+"""Where a watchdog kills a kernel after two seconds or so. The estimate may be far too low."""
 _LONGEST_STEP = 8
 """In ranges."""
 _MOST_STATEMENTS = 2000
 _PLANS_TRIED = 4
+_SHARE_AFTER_SPILL = 0.6
+"""Of the registers that the plan before counted on."""
 
 _forced: ContextVar[str | None] = ContextVar("forced", default=None)
 
@@ -34,7 +39,7 @@ _forced: ContextVar[str | None] = ContextVar("forced", default=None)
 def only(schedule: str) -> Iterator[None]:
     """For tests and benchmarks: loops compiled meanwhile take `schedule` if they can.
 
-    One whose blocks have no reason to meet is never cooperative.
+    ``"one kernel"`` is rows or cooperative. A loop whose blocks have no reason to meet is never cooperative.
     """
     token = _forced.set(schedule)
     try:
@@ -52,37 +57,45 @@ class Choice(NamedTuple):
     """Whether a call's steps are small enough for the plan."""
 
 
-def choose(loop: Loop, limits: Limits, caps: Mapping[Atom, int], first_guard: int) -> Choice:
+class Restriction(NamedTuple):
+    """What earlier plans for a loop have shown, once they were compiled."""
+
+    spills: int = 0
+    """How many of them spilled registers."""
+    refusal: str | None = None
+    """Why the loop must run as launches."""
+
+
+def choose(
+    loop: Loop, limits: Limits, caps: Mapping[Atom, int], first_guard: int, restriction: Restriction
+) -> Choice:
     """For calls in which each of the dims in `caps` is at most its number."""
     extents, forced = Extents(loop, caps), _forced.get()
-    if obstacle := "it was asked for" if forced == "launches" else _obstacle(loop, extents):
+    if forced == "launches":
+        return Choice(None, "it was asked for")
+    if obstacle := restriction.refusal or _obstacle(loop, extents):
         return Choice(None, obstacle)
-    plan = _best_plan(Planner(loop, extents, limits, first_guard), limits, forced)
-    if isinstance(plan, str):
+    planner = Planner(loop, extents, limits, first_guard, _SHARE_AFTER_SPILL**restriction.spills)
+    if isinstance(plan := _best_plan(planner, limits, forced), str):
         return Choice(None, plan)
-    launches = _launch_cycles(loop, extents, limits)
-    if plan.cycles > launches and not forced:
+    advantage = _launch_cycles(loop, extents, limits) / plan.cycles
+    if advantage < 1 and not forced:
         return Choice(None, "they are estimated to be faster than one kernel")
 
+    def bound(size: Size) -> Size:
+        return extents.most(size) or extents.fixed_bound(size) or 0
+
     # The estimate is for the sizes expected. A call scales it by its own work.
-    expected = extents.expected(_work(loop, extents.expected))
-    real = _work(loop, lambda size: extents.most(size) or extents.fixed_bound(size) or 0)
-    room = int(_RANGE_MILLISECONDS * limits.kilohertz * expected / plan.cycles)
-    steps = maximum(minimum(floor_divide(room, real), MOST_RANGE_STEPS), 1)
+    expected, real = extents.expected(_work(loop, extents.expected)), _work(loop, bound)
+    milliseconds = _WATCHED_MILLISECONDS if limits.has_watchdog else _RANGE_MILLISECONDS
+    room = int(milliseconds * limits.kilohertz * expected / plan.cycles)
     condition = less(real, _LONGEST_STEP * room + 1) if _has_inner_loops(loop) else 1
     if plan.kernel.blocks == 1 and not forced:  # a large step would leave all but one multiprocessor idle
-        widest = _work(
-            loop, lambda size: extents.most(size) or extents.fixed_bound(size) or 0, extents.expected
-        )
-        condition *= less(widest, int(expected * launches / plan.cycles) + 1)
+        condition *= less(_work(loop, bound, extents.expected), int(expected * advantage) + 1)
     if condition == 0:
         return Choice(None, "one step would take too long to go without a look for Ctrl-C")
-    return Choice(
-        plan,
-        "it was asked for" if forced else "it is estimated to be the fastest that fits",
-        steps,
-        condition,
-    )
+    reason = "it was asked for" if forced else "it is estimated to be the fastest that fits"
+    return Choice(plan, reason, maximum(minimum(floor_divide(room, real), MOST_RANGE_STEPS), 1), condition)
 
 
 def _has_inner_loops(loop: Loop) -> bool:
@@ -108,23 +121,19 @@ def _obstacle(loop: Loop, extents: Extents) -> str | None:
 def _best_plan(planner: Planner, limits: Limits, forced: str | None) -> Plan | str:
     """Branch and bound: an estimate lacks only the barriers that a whole plan shows to be needed."""
     estimates = planner.estimates()
-    if forced:
+    if forced in ("rows", "cooperative"):
         wanted = [each for each in estimates if each.has_coupled_blocks == (forced == "cooperative")]
         estimates = wanted or estimates * (forced == "cooperative")
     best: Plan | str = (
         f"the weights do not fit {limits.multiprocessors} blocks of {limits.shared_bytes:,} bytes"
     )
     for tried, estimate in enumerate(estimates):
-        if isinstance(best, Plan) and (tried >= _PLANS_TRIED or _bound(estimate) >= best.cycles):
+        if isinstance(best, Plan) and (tried >= _PLANS_TRIED or estimate.at_least >= best.cycles):
             break
         plan = planner.plan(estimate)
         if isinstance(best, str) or (isinstance(plan, Plan) and plan.cycles < best.cycles):
             best = plan
     return best
-
-
-def _bound(estimate: Estimate) -> float:
-    return estimate.cycles + estimate.least_barriers
 
 
 def _work(loop: Loop, length: Callable[[Size], Size], trips: Callable[[Size], Size] | None = None) -> Size:
@@ -134,9 +143,16 @@ def _work(loop: Loop, length: Callable[[Size], Size], trips: Callable[[Size], Si
 
 
 def _launch_cycles(loop: Loop, extents: Extents, limits: Limits) -> float:
-    rate = _OPERATIONS_PER_CYCLE * limits.multiprocessors
-    return _LAUNCH_CYCLES + sum(
-        extents.expected(trips) * (_LAUNCH_CYCLES + extents.expected(each.work) / rate)
-        for each, trips in with_trips(loop.body, extents.expected)
-        if isinstance(each, Kernel | Product)
-    )
+    """Those of a step whose kernels are launched in turn."""
+
+    def cycles(work: Kernel | Product) -> float:
+        dtypes = [buffer.dtype for buffer in buffers_of(work)]
+        rate = _OPERATIONS_PER_CYCLE * limits.multiprocessors
+        slowdown = limits.float64_slowdown if FLOAT64 in dtypes else 1
+        points = extents.expected(product(work.shape)) if isinstance(work, Kernel) else 0
+        nbytes = sum(min(extents.expected(x.count), points) * x.dtype.itemsize for x in buffers_of(work))
+        return _LAUNCH_CYCLES + max(extents.expected(work.work) * slowdown / rate, nbytes / MEMORY_BYTES)
+
+    counted = with_trips(loop.body, extents.expected)
+    each = (extents.expected(n) * cycles(x) for x, n in counted if isinstance(x, Kernel | Product))
+    return _LAUNCH_CYCLES + sum(each)

@@ -26,6 +26,19 @@ template <typename T> union se_halves {
     u32 halves[(sizeof(T) + 3) / 4];
 };
 
+/* Have loads arrive here. The assembler would wait where a value is first used, and in a loop that wait also holds
+ * up every pass for whatever newer loads share the scoreboard. It cannot know that threadIdx.y is 0. */
+template <int COUNT, typename T> SE_INLINE void se_await(const T *values) {
+    u32 bits = 0;
+#pragma unroll
+    for (int at = 0; at < COUNT; at++) {
+        se_halves<T> parts = {};
+        parts.value = values[at];
+        bits |= parts.halves[0];
+    }
+    if (bits & threadIdx.y) __trap();
+}
+
 template <typename T> SE_INLINE void se_publish(i64 *mailbox, u32 round, const T *value) {
     se_halves<T> parts = {};
     parts.value = *value;
@@ -37,15 +50,16 @@ template <typename T> SE_INLINE void se_publish(i64 *mailbox, u32 round, const T
 }
 
 /* Wait for the mailboxes of the blocks `first`, `first + STEP` and so on. All the loads are in flight together.
- * Past the last of the BLOCKS, that one is read again. */
-template <int COUNT, int STEP, int STRIDE, int BLOCKS, typename T>
+ * Past the last of the BLOCKS, that one is read again. With IS_WHOLE, none is past it. */
+template <int COUNT, int STEP, int STRIDE, int BLOCKS, bool IS_WHOLE, typename T>
 SE_INLINE void se_receive(const i64 *mailboxes, int first, u32 round, T *values) {
     u32 late;
     do {
         late = 0;
 #pragma unroll
         for (int at = 0; at < COUNT; at++) {
-            const i64 *const mailbox = mailboxes + min(first + at * STEP, BLOCKS - 1) * STRIDE;
+            const i64 *const mailbox = IS_WHOLE ? mailboxes + first * STRIDE + at * STEP * STRIDE
+                                                : mailboxes + min(first + at * STEP, BLOCKS - 1) * STRIDE;
             se_halves<T> parts;
 #pragma unroll
             for (int i = 0; i < sizeof(parts) / 4; i++) {

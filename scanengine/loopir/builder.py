@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -74,12 +74,19 @@ class Builder:
         reductions: tuple[Reduction, ...] = (),
         until: Size = 0,
         unroll: int = 1,
+        steps: int = 0,
         most: float = math.inf,
     ) -> Iterator[Size]:
         """The counter never exceeds `most`."""
         counter = Var(most=most)
-        with self._inside(lambda body: For(counter, start, stop, body, is_vector, reductions, until, unroll)):
+        manner = (is_vector, reductions, until, unroll, steps)
+        with self._inside(lambda body: For(counter, start, stop, body, *manner)):
             yield counter.size
+
+    def unrolled(self, count: Size) -> AbstractContextManager[Size]:
+        """A loop that CUDA's compiler is to unroll whole."""
+        assert isinstance(count, int)
+        return nullcontext(0) if count == 1 else self.loop(0, count, unroll=count, most=count - 1)
 
     @contextmanager
     def only_if(self, condition: Size) -> Iterator[None]:

@@ -66,9 +66,8 @@ class CPrinter(ABC):
         start, stop, counter = out.size(loop.start), out.size(loop.stop), out.bind(loop.counter, "at")
         if pragma := self.pragma(loop):
             out.line(f"#pragma {pragma}")
-        with out.braces(
-            f"for ({self._type(loop.counter)} {counter} = {start}; {counter} < {stop}; {counter}++)"
-        ):
+        head = f"for ({self._type(loop.counter)} {counter} = {start}; {counter} < {stop}; {counter}++)"
+        with out.braces(head + (f" /* {loop.steps} step(s) */" if loop.steps else "")):
             self.block(loop.body)
             if loop.until != 0:
                 out.define([loop.until])

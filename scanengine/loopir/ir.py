@@ -119,6 +119,8 @@ class For:
     unroll: int = 1
     """How many iterations CUDA's compiler is to put in one pass. An array indexed by the counter can be in
     registers only if that is all of them."""
+    steps: int = 0
+    """How many steps of a recurrence one iteration takes. CUDA's source says so, for whoever counts."""
 
 
 class Grain(NamedTuple):

@@ -203,10 +203,10 @@ class Copier:
                 return Alloc(self._buffers[buffer], is_shared)
             case Store(buffer, index, value, adds_atomically):
                 return Store(*self._element(buffer, index), self._expr(value), adds_atomically)
-            case For(counter, start, stop, body, is_vector, reductions, until, unroll):
+            case For(counter, start, stop, body, is_vector, reductions, until, unroll, steps):
                 totals = tuple(Reduction(kind, self._vars.get(total, total)) for kind, total in reductions)
                 head = (self._declare(counter), size(start), size(stop))
-                return For(*head, self.block(body), is_vector, totals, size(until), unroll)
+                return For(*head, self.block(body), is_vector, totals, size(until), unroll, steps)
             case Parallel(part, parts, body, work, grain):
                 return Parallel(
                     self._declare(part), self._declare(parts), self.block(body), size(work), grain

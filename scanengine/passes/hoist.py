@@ -14,6 +14,7 @@ from scanengine.graph.sizes import at_most, product
 from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import assume
 from scanengine.ops.product import MatMul
+from scanengine.ops.reduce import Reduce
 from scanengine.ops.scan import Scan, feed_of
 from scanengine.ops.segments import in_segments
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
@@ -36,11 +37,21 @@ def gains_from_batching(node: Node, target: Target) -> bool:
 def _hoistable(loop: Scan, batcher: TimeBatcher, target: Target) -> list[Value]:
     if loop.stop is not None or not loop.may_stack:
         return []
-    return [
-        n.outputs[0]
-        for n in loop.nodes
-        if n.outputs[0] in batcher.possible and gains_from_batching(n, target)
-    ]
+    possible = [node for node in loop.nodes if node.outputs[0] in batcher.possible]
+    products = [node.outputs[0] for node in possible if gains_from_batching(node, target)]
+    return products + (_reductions_of(products, possible) if target.hoists_reductions else [])
+
+
+def _reductions_of(products: Sequence[Value], nodes: Sequence[Node]) -> list[Value]:
+    """Such as the mean and the variance of a layer norm. Nothing on the way is larger than its product."""
+    sizes = {x: product(x.shape) for x in products}
+    for node in nodes:
+        [value, *_] = node.outputs
+        if fitting := [
+            sizes[x] for x in node.inputs if x in sizes and at_most(product(value.shape), sizes[x])
+        ]:
+            sizes.setdefault(value, fitting[0])
+    return [x for x in sizes if isinstance(x.op, Reduce)]
 
 
 def segment_loops(roots: Roots, target: Target) -> Roots:

@@ -21,6 +21,8 @@ class Target(NamedTuple):
     """From how many rows a product in a step is as fast as a batched one. None if it never is."""
     rematerialises: bool = False
     """Whether a loop over segments of a few steps each costs little more than one loop."""
+    hoists_reductions: bool = False
+    """Whether a reduction in a step makes threads wait for each other."""
     lanes: int = 64
     """How many independent elements it takes to keep it busy."""
 

@@ -71,32 +71,33 @@ def listing(architecture):
 
 def step_of(name, architecture):
     kernel = Kernel(name, listing(architecture))
-    loop = kernel.loop_until(1)
-    return kernel, kernel.stride_of(loop), kernel.counts(loop, repeats=True)
+    line = SOURCE[: SOURCE.index("t < end", SOURCE.index(f"KERNEL({name})"))].count("\n") + 1
+    return kernel, kernel.counts(kernel.loop_at(line), repeats=True)
 
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_a_wait_is_for_loads_that_are_still_in_flight(architecture):
-    found = {name: step_of(name, architecture)[1:] for name in ("chained", "together", "ahead")}
-    assert {name: (stride, x.global_loads, x.waits) for name, (stride, x) in found.items()} == {
-        "chained": (1, 2, 2),
-        "together": (4, 4, 1),
-        "ahead": (1, 1, 0),
+    found = {name: step_of(name, architecture)[1] for name in ("chained", "together", "ahead")}
+    assert {name: (x.global_loads, x.waits) for name, x in found.items()} == {
+        "chained": (2, 2),
+        "together": (4, 1),
+        "ahead": (1, 0),
     }
-    assert 200 < found["ahead"][1].instructions - found["ahead"][1].integer_instructions < 215
+    assert 200 < found["ahead"].instructions - found["ahead"].integer_instructions < 215
 
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_barriers_and_the_stack_are_counted(architecture):
-    kernel, _, counts = step_of("meeting", architecture)
+    kernel, counts = step_of("meeting", architecture)
     assert (counts.block_barriers, counts.grid_barriers, counts.global_loads) == (2, 1, 0)
     assert (kernel.stack_bytes, counts.local_accesses) == (256, 1)
     assert step_of("ahead", architecture)[0].stack_bytes == 0
 
 
-def test_a_parameter_that_ends_no_loop_is_refused():
-    with pytest.raises(ValueError, match="no loop of the kernel together is ended by its parameter 0"):
-        Kernel("together", listing("sm_90")).loop_until(0)
+def test_a_line_of_another_kernel_has_no_loop():
+    line = SOURCE[: SOURCE.index("t < end")].count("\n") + 1
+    found = [bool(Kernel(name, listing("sm_90")).loop_at(line)) for name in ("chained", "together")]
+    assert found == [True, False]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -121,7 +122,7 @@ def test_a_loop_of_launches_is_found_too():
     cell = Cell("mingru", 8, 2)
     with OfflineDevice(H100).opened(), se.config.change(profile=True):
         [loop] = dry_run(cell.function("cuda", trains=False), cell.arguments(3)).loops
-    assert loop.end_argument is None and loop.launches
+    assert not loop.is_one_kernel and loop.launches
 
 
 def test_the_table_needs_no_driver():

@@ -15,13 +15,32 @@ from scanengine.gpu.persistent.products import ResidentProduct
 from scanengine.gpu.persistent.rows import Home
 from scanengine.gpu.persistent.sharding import Sharding
 from scanengine.gpu.persistent.tiers import Tier, Tiers, Touch
+from scanengine.gpu.printer import padded_bytes
 from scanengine.gpu.tasks import Mask, Storing, Task
 from scanengine.graph.sizes import Size, Substitution, floor_divide, total
 from scanengine.loopir import ir
 from scanengine.lowering import kernels
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, Load, ReduceStore, Store
 from scanengine.lowering.program import Statement
-from scanengine.lowering.views import Buffer, Source
+from scanengine.lowering.views import Buffer, Source, Variable
+
+
+class Range(NamedTuple):
+    """The steps of one launch."""
+
+    begin: Variable
+    end: Variable
+    most_steps: Variable
+    """Those of every range but the last."""
+
+    @property
+    def turn(self) -> Size:
+        """0 and 1 by turns."""
+        return _parity(floor_divide(self.begin.size, self.most_steps.size))
+
+
+def _parity(size: Size) -> Size:
+    return size - 2 * floor_divide(size, 2)
 
 
 class _Located(NamedTuple):
@@ -44,22 +63,24 @@ class Localised:
         products: Mapping[Piece, ResidentProduct],
         partial: Sequence[set[Source]],
         room: int,
-        turn: Size,
-        at_start: Substitution,
+        steps: Range,
     ) -> None:
-        """`partial` has the buffers of partial sums for each dimension. `turn` alternates between ranges.
-
-        `at_start` gives a size's value in the first range.
-        """
+        """`partial` has the buffers of partial sums for each dimension. `room` is bytes of shared memory."""
         self._sharding, self._layout, self._mesh, self._products = sharding, layout, layout.mesh, products
-        self._partial, self._turn, self._at_start = partial, turn, at_start
+        self._partial, self._range = partial, steps
         self._sums = {each.sums for each in products.values()}
         self.reserved: list[Buffer] = []
         self.before: list[Kernel] = []
         self.after: list[Kernel] = []
         """What must be launched before the loop and after it."""
         self._ends = self._replicated_states()
+        self.on_chip = {x.fragments: not x.is_in_registers for x in products.values()}
+        """With whether it is in shared memory, and not in registers."""
+        self.on_chip |= {each.sums: True for each in products.values()}
+        room -= sum(padded_bytes(buffer) for buffer, is_shared in self.on_chip.items() if is_shared)
         self.tiers = Tiers(sharding, layout, room, self._ends)
+        for copies in self.tiers.copies.values():
+            self.on_chip |= {copy.buffer: tier is Tier.SHARED for tier, copy in copies.items()}
         self._homes = sharding.steps.homes | self._alternating()
         self._copies: dict[Source, Buffer] = {}
         self._snapshots: dict[Source, Buffer] = {}
@@ -98,7 +119,7 @@ class Localised:
         found = {}
         for buffer, counter in self._sharding.steps.scratch.items():
             if buffer in self.tiers.crossing and not self._private(buffer):
-                row = self._reserve(buffer, 2).whole().row(counter.size - 2 * floor_divide(counter.size, 2))
+                row = self._reserve(buffer, 2).whole().row(_parity(counter.size))
                 found[buffer] = Home(row, counter, 0, 2, is_kept=False)
         return found
 
@@ -123,7 +144,7 @@ class Localised:
         [access] = [each for each in piece.accesses() if each.source is state]
         if piece.purpose is Purpose.FILL:
             self._snapshots[state], row = self._reserve(state, 2), self._homes[state].row
-            first = replace(row, offset=self._at_start(piece.loads()[0].offset))
+            first = replace(row, offset=Substitution({self._range.begin: 0})(piece.loads()[0].offset))
             self.before.append(kernels.copy(first, self._snapshots[state].whole().row(0), state.origin))
         return _Located(
             replace(access, source=self._snapshots[state], offset=turn * state.count), Tier.GLOBAL
@@ -142,7 +163,7 @@ class Localised:
         if access.source in self._sums:
             return _Located(access, Tier.SHARED, self._layout.across_blocks)
         if piece in self._ends and piece.purpose is Purpose.FILL:
-            return self._in_snapshot(piece, self._turn)
+            return self._in_snapshot(piece, self._range.turn)
         tier = self.tiers.read_from.get(touch, Tier.GLOBAL)
         return self._in_global_memory(access) if tier is Tier.GLOBAL else self._on_chip(touch, tier)
 
@@ -150,7 +171,7 @@ class Localised:
         piece, access = touch
         yield from (self._on_chip(touch, tier) for tier in self.tiers.copies.get(access.source, ()))
         if piece in self._ends and piece.purpose is Purpose.WRITE_BACK:
-            yield self._in_snapshot(piece, 1 - self._turn)
+            yield self._in_snapshot(piece, 1 - self._range.turn)
             if self._ends[piece] not in self.tiers.only_on_chip:
                 return
         if piece.purpose is not Purpose.FILL and access.source not in self.tiers.only_on_chip:
@@ -203,10 +224,7 @@ class Localised:
             return
         alike = [self._alike(piece, *each) for each in targets]
         # Where no store needs the threads along a dimension to repeat the work, only the first does it.
-        idle = [set.intersection(*each).difference(mapped) for each in zip(*alike, strict=True)] or [
-            set(),
-            set(),
-        ]
+        idle = [set.intersection(*each) - {*mapped} for each in zip(*alike or [(set(), set())], strict=True)]
         reduced = tuple(sorted(at for at, axis in mapped.items() if piece.kinds[axis] is AxisKind.REDUCED))
         sources = {access: self._source(Touch(piece, access)) for access in piece.loads()}
         uses = [self._use(Touch(piece, x), at, *idle, writes=False) for x, at in sources.items()]

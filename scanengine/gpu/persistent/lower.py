@@ -7,21 +7,21 @@ take the same branches, meet the same barriers, and leave together when the loop
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from scanengine.gpu.allreduce import SYNC_BLOCK, Allreduce, Mailboxes
 from scanengine.gpu.mesh import Mesh
 from scanengine.gpu.persistent.barriers import Barrier
 from scanengine.gpu.persistent.pieces import Piece
-from scanengine.gpu.persistent.prefetch import Pipeline
+from scanengine.gpu.persistent.prefetch import Pipeline, registers_of
 from scanengine.gpu.tasks import Task, lower_task
-from scanengine.graph.sizes import Atom, Size, bounds, floor_divide, less, minimum, product
+from scanengine.graph.sizes import Atom, Size, bounds, floor_divide, less, product
 from scanengine.loopir import ir
 from scanengine.loopir.control import Lowering
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import Fail, Loop, Pack, Product, Statement
-from scanengine.lowering.views import Buffer
+from scanengine.lowering.views import Buffer, Source
 from scanengine.perform import Status
 
 _COUNTER_WORDS = 16
@@ -49,10 +49,18 @@ class Report(NamedTuple):
 class Schedule(NamedTuple):
     statements: Sequence[Statement]
     work: Mapping[Piece, Task | ir.Call]
+    on_chip: Mapping[Buffer, bool]
+    """With whether it is in shared memory, and not in registers."""
     pipelines: Mapping[Loop, Pipeline]
     barriers: Mapping[Statement, Barrier]
     team: Sequence[int]
     """The dimensions that a barrier across the grid spans."""
+
+    @property
+    def allreduces(self) -> int:
+        """Those across blocks."""
+        tasks = (each for each in self.work.values() if isinstance(each, Task))
+        return sum(len({at for how in task.storing for at in how.across_blocks}) for task in tasks)
 
 
 class StepsLowering(Lowering):
@@ -63,8 +71,9 @@ class StepsLowering(Lowering):
         super().__init__()
         self._mesh, self._schedule, self._report, self._control = mesh, schedule, report, control
         self.words = Mailboxes(control, report.words, most_blocks)
-        self.allreduce = Allreduce(mesh, self.words)
+        self._allreduce = Allreduce(mesh, self.words)
         self._reports = less(mesh.given[0].size + mesh.given[1].size, 1)
+        self._in_flight = set[Source](schedule.on_chip)
         self._expected = ir.Var(most=2**31 - 2)
         if Barrier.GRID in schedule.barriers.values():
             team, _ = mesh.block_number(mesh.others(schedule.team))
@@ -78,7 +87,7 @@ class StepsLowering(Lowering):
             self._tell(0, Status.FINISHED)
         for statement in self._schedule.statements:
             self.statement(statement)
-        body = (*prologue, *self.allreduce.declarations.finish(), *self.out.finish())
+        body = (*prologue, *self._allreduce.declarations.finish(), *self.out.finish())
         told = (
             ir.Store(self._control, at, ir.Index(x.size)) for at, x in enumerate(self._report.variables, 1)
         )
@@ -115,7 +124,9 @@ class StepsLowering(Lowering):
         assert isinstance(work, Piece)
         match self._schedule.work.get(work):
             case Task() as task:
-                lower_task(self.out, task, self.allreduce)
+                lower_task(self.out, task, self._allreduce)
+                if not {*task.buffers()} <= self._schedule.on_chip.keys():
+                    self._in_flight.update(store.access.source for store in task.stores)
             case ir.Call() as call:
                 self.out.emit(call)
 
@@ -123,46 +134,68 @@ class StepsLowering(Lowering):
         out, pipeline = self.out, self._schedule.pipelines[loop]
         is_outermost = loop in self._schedule.statements
         count = loop.count if is_outermost else out.index(loop.count, bounds(loop.count)[1])
-        for buffer in pipeline.buffers():
-            out.emit(ir.Alloc(buffer))
+        for task in (*pipeline.invariants, *pipeline.streams):
+            out.emit(ir.Alloc(registers_of(task)))
         with out.only_if(1 if is_outermost else less(0, count)):
             for task in pipeline.invariants:
-                lower_task(out, task, self.allreduce)
+                lower_task(out, task, self._allreduce)
+            self._await(pipeline)
+            if not pipeline.streams:
+                self._plainly(loop, count, is_outermost)
+                return
             chunks = floor_divide(count, pipeline.steps)
-            self._chunks(loop, 0, chunks, pipeline.steps)
+            self._pipelined(loop, 0, chunks, pipeline.steps)
             if (left := count - chunks * pipeline.steps) != 0:
-                self._chunks(loop, count - left, out.index(left, pipeline.steps - 1), 1)
+                self._pipelined(loop, count - left, out.index(left, pipeline.steps - 1), 1)
 
-    def _chunks(self, loop: Loop, first: Size, count: Size, steps: int) -> None:
-        """`count` chunks of `steps` steps. The last asks for its own rows again, which saves a branch."""
-        out, is_outermost = self.out, loop in self._schedule.statements
-        streams, most = self._schedule.pipelines[loop].streams, bounds(count)[1]
-        with out.only_if(less(0, count) if streams else 0):
-            self._fetch(loop, first, steps)
-        with out.loop(0, count, until=0 if is_outermost else loop.stop, most=most) as chunk:
-            for _, ahead, current in streams:
-                words = steps * product(ahead.shape[1:])
-                assert isinstance(words, int)
-                with out.loop(0, words, unroll=words, most=words - 1) as at:
-                    out.emit(ir.Store(current, at, ir.Load(ahead, at)))
-            if streams:
-                self._fetch(loop, first + out.index(minimum(chunk + 1, count - 1), most) * steps, steps)
-            with self._each_step(loop, first + chunk * steps, steps):
-                for statement in loop.body:
-                    self.statement(statement)
-                with self.out.only_if(loop.stop if is_outermost else 0):
-                    self._exit(Status.STOPPED)
+    def _await(self, pipeline: Pipeline) -> None:
+        """Whatever was loaded to registers before the loop."""
+        loaded = (
+            x for x, is_shared in self._schedule.on_chip.items() if x in self._in_flight and not is_shared
+        )
+        for buffer in (*loaded, *map(registers_of, pipeline.invariants)):
+            assert isinstance(buffer.count, int)
+            self.out.emit(ir.Call(ir.Routine("await", constants=(buffer.count,)), (ir.Address(buffer, 0),)))
+        self._in_flight.clear()
 
-    def _fetch(self, loop: Loop, first: Size, steps: int) -> None:
-        with self._each_step(loop, first, steps):
-            for stream in self._schedule.pipelines[loop].streams:
-                lower_task(self.out, stream.fetch, self.allreduce)
+    def _plainly(self, loop: Loop, count: Size, is_outermost: bool) -> None:
+        until = 0 if is_outermost else loop.stop
+        with self.out.loop(0, count, until=until, steps=1, most=bounds(count)[1]) as done:
+            self._steps(loop, done, 1)
+            with self.out.only_if(loop.stop if is_outermost else 0):
+                self._exit(Status.STOPPED)
+
+    def _pipelined(self, loop: Loop, first: Size, count: Size, steps: int) -> None:
+        """`count` chunks of `steps` steps, which follow `first` steps. A pass asks for the rows of one chunk
+        and takes the steps of the one before it.
+
+        Both are under conditions, with no prologue. Otherwise NVIDIA's assembler mixes the two to save
+        registers, and the steps then wait for loads that were only just issued.
+        """
+        pipeline, noted = (
+            self._schedule.pipelines[loop],
+            steps * (steps == self._schedule.pipelines[loop].steps),
+        )
+        with self.out.loop(0, count + 1, steps=noted, most=bounds(count)[1]) as chunk:
+            start = first + chunk * steps
+            for rows in map(registers_of, pipeline.streams):
+                with self.out.unrolled(words := steps * product(rows.shape[1:])) as at:
+                    self.out.emit(ir.Store(rows, at, ir.Load(rows, words + at)))
+            with self.out.only_if(less(chunk, count)), self._each_step(loop, start, steps, steps):
+                for stream in pipeline.streams:
+                    lower_task(self.out, stream, self._allreduce)
+            with self.out.only_if(less(0, chunk)):
+                self._steps(loop, start - steps, steps)
+
+    def _steps(self, loop: Loop, first: Size, steps: int) -> None:
+        with self._each_step(loop, first, steps, 0):
+            for statement in loop.body:
+                self.statement(statement)
 
     @contextmanager
-    def _each_step(self, loop: Loop, first: Size, steps: int) -> Iterator[None]:
-        """Those of the chunk that starts after `first` steps."""
-        unrolled = self.out.loop(0, steps, unroll=steps, most=steps - 1) if steps > 1 else nullcontext(0)
-        with unrolled as place:
-            values = {loop.counter: loop.position(first + place), self._schedule.pipelines[loop].place: place}
-            with self.substituting(values):
+    def _each_step(self, loop: Loop, first: Size, steps: int, place: Size) -> Iterator[None]:
+        """Those that follow `first` steps. Their rows are in the streams' registers from `place` on."""
+        with self.out.unrolled(steps) as at:
+            own = self._schedule.pipelines[loop].place
+            with self.substituting({loop.counter: loop.position(first + at), own: place + at}):
                 yield

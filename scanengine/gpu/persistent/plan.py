@@ -10,15 +10,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from scanengine.gpu.device import Limits
 from scanengine.gpu.kernels import CudaKernel
+from scanengine.gpu.mesh import WARP, Mesh
 from scanengine.gpu.persistent import costs
 from scanengine.gpu.persistent.barriers import Barrier, place_barriers, team_dimensions
 from scanengine.gpu.persistent.extents import Extents
 from scanengine.gpu.persistent.layout import Layout
-from scanengine.gpu.persistent.localise import Localised
+from scanengine.gpu.persistent.localise import Localised, Range
 from scanengine.gpu.persistent.lower import Report, Schedule, StepsLowering
 from scanengine.gpu.persistent.partials import partial_sums
 from scanengine.gpu.persistent.pieces import Piece, Purpose, rebuilt, with_trips
@@ -26,30 +26,22 @@ from scanengine.gpu.persistent.prefetch import pipeline_for
 from scanengine.gpu.persistent.products import MOST_FRAGMENTS_IN_REGISTERS, ResidentProduct
 from scanengine.gpu.persistent.rows import with_own_rows
 from scanengine.gpu.persistent.sharding import shard
-from scanengine.gpu.persistent.tiers import Tier
 from scanengine.gpu.printer import padded_bytes
 from scanengine.graph.dtypes import INDEX
-from scanengine.graph.sizes import Substitution, floor_divide
 from scanengine.loopir import ir
-from scanengine.loopir.builder import Builder
 from scanengine.loopir.walk import free_in, statements_in
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import Fail, Loop, Statement, assigned_in, flattened
-from scanengine.lowering.views import Buffer, Source, Variable
+from scanengine.lowering.views import Buffer, Variable
 from scanengine.perform import MAX_KERNEL_ARGUMENTS
 
 MOST_RANGE_STEPS = 1 << 15
-_EXCHANGE_BYTES = 8192
-"""Shared memory that is left for allreduces."""
-
-
-class Range(NamedTuple):
-    """The steps of one launch."""
-
-    begin: Variable
-    end: Variable
-    most_steps: Variable
-    """Those of every range but the last."""
+_EXCHANGE_BYTES = 32
+"""Shared memory that is left for each thread's allreduces."""
+_LONGEST_KERNEL = 20_000
+_BUSY_THREADS = 512
+"""So many keep a multiprocessor busy."""
+_BARRIER_CYCLES = {Barrier.BLOCK: costs.BLOCK_BARRIER, Barrier.GRID: costs.GRID_BARRIER}
 
 
 @dataclass(frozen=True)
@@ -67,9 +59,7 @@ class Plan:
     """Of a step, at the sizes expected."""
     grid_barriers: int
     allreduces: int
-    """Those across blocks."""
-    unrolled: int
-    """The steps in one pass through the loop's code."""
+    """Those across blocks. Both count places in a step's code."""
 
     def describe(self) -> str:
         _, blocks, threads, resident = self.kernel
@@ -82,8 +72,9 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, loop: Loop, extents: Extents, limits: Limits, first_guard: int) -> None:
-        self._extents, self._limits = extents, limits
+    def __init__(self, loop: Loop, extents: Extents, limits: Limits, first_guard: int, share: float) -> None:
+        """Plans count on that `share` of a thread's registers."""
+        self._extents, self._limits, self._share = extents, limits, share
         self._range, self._steps = Range(Variable(), Variable(), Variable()), ir.Var(most=MOST_RANGE_STEPS)
         begin, steps = self._range.begin.size, self._steps.size
         part = replace(
@@ -96,58 +87,50 @@ class Planner:
 
     def estimates(self) -> list[costs.Estimate]:
         """The most promising first."""
-        return costs.estimates(self.sharding, self._partial, self._limits)
+        return costs.estimates(self.sharding, self._partial, self._limits, self._share)
 
     def plan(self, estimate: costs.Estimate) -> Plan | str:
         """A plan, or why there is none."""
-        extents, limits = self._extents, self._limits
-        layout = Layout(self.sharding.lengths, estimate.divisions, extents)
+        layout = Layout(self.sharding.lengths, estimate.divisions, self._extents)
+        mesh, blocks = layout.mesh, math.prod(each.blocks for each in estimate.divisions)
         statements, products = self._with_products(layout)
-        on_chip = [(x.fragments, not x.is_in_registers) for x in products.values()]
-        on_chip += [(each.sums, True) for each in products.values()]
-        room = (
-            limits.shared_bytes
-            - _EXCHANGE_BYTES
-            - sum(padded_bytes(x) for x, is_shared in on_chip if is_shared)
-        )
-        prologue = Builder()
-        prologue.emit(ir.Let(self._steps, ir.Index(self._range.end.size - self._range.begin.size)))
-        ranges = floor_divide(self._range.begin.size, self._range.most_steps.size)
-        turn, at_start = ranges - 2 * floor_divide(ranges, 2), Substitution({self._range.begin: 0})
-        local = Localised(self.sharding.of(statements), layout, products, self._partial, room, turn, at_start)
-        on_chip += [
-            (x.buffer, tier is Tier.SHARED)
-            for each in local.tiers.copies.values()
-            for tier, x in each.items()
-        ]
-        for buffer, is_shared in on_chip:
-            prologue.emit(ir.Alloc(buffer, is_shared))
-        for each in products.values():
-            prologue.emit(each.loading())
-
-        schedule = self._schedule(statements, local, {buffer for buffer, _ in on_chip}, bool(products))
-        most_blocks = math.prod(each.blocks for each in estimate.divisions)
+        room = self._shared_room(blocks, mesh.threads, estimate.has_coupled_blocks)
+        local = Localised(self.sharding.of(statements), layout, products, self._partial, room, self._range)
+        schedule = self._schedule(statements, local, has_products=bool(products))
         control = Buffer(INDEX, (0,), "loop control", self.sharding.steps.loop.origin)
-        lowering = StepsLowering(layout.mesh, schedule, self._report, control, most_blocks)
-        function = lowering.function(prologue.finish())
+        lowering = StepsLowering(mesh, schedule, self._report, control, blocks)
+        function = lowering.function((
+            ir.Let(self._steps, ir.Index(self._range.end.size - self._range.begin.size)),
+            *(ir.Alloc(buffer, is_shared) for buffer, is_shared in local.on_chip.items()),
+            *(each.loading() for each in products.values()),
+        ))  # fmt: skip
         control.shape = (lowering.words.taken,)
-        grid_barriers = [*schedule.barriers.values()].count(Barrier.GRID)
-        is_cooperative = bool(grid_barriers or lowering.allreduce.across_blocks)
-        if is_cooperative and (
-            extents.most(layout.mesh.blocks) is None
-            or not self._can_be_resident(most_blocks, layout.mesh.threads)
-        ):
+
+        is_cooperative = bool(schedule.allreduces or Barrier.GRID in schedule.barriers.values())
+        if is_cooperative and not self._can_be_resident(mesh, blocks):
             return "its blocks would wait for each other, and cannot all be resident"
-        if reason := _excess(function, limits):
-            return reason
-        kernel = CudaKernel(function, layout.mesh.blocks, layout.mesh.threads, most_blocks * is_cooperative)
-        reserved = [*self.sharding.steps.reserved, *local.reserved]
-        cycles = estimate.cycles + self._barrier_cycles(schedule)
-        [loop] = [each for each in statements if isinstance(each, Loop)]
-        counts = (grid_barriers, lowering.allreduce.across_blocks, schedule.pipelines[loop].steps)
-        return Plan(
-            kernel, self._range, self._report, control, reserved, local.before, local.after, cycles, *counts
+        kernel = CudaKernel(function, mesh.blocks, mesh.threads, blocks * is_cooperative)
+        return _excess(kernel, self._limits) or Plan(
+            kernel=kernel,
+            range=self._range,
+            report=self._report,
+            control=control,
+            reserved=[*self.sharding.steps.reserved, *local.reserved],
+            before=local.before,
+            after=local.after,
+            cycles=estimate.cycles + sum(_BARRIER_CYCLES[x] * n for x, n in self._barriers_of_step(schedule)),
+            grid_barriers=sum(x is Barrier.GRID for x, _ in self._barriers_of_step(schedule)),
+            allreduces=schedule.allreduces,
         )
+
+    def _shared_room(self, blocks: int, threads: int, are_coupled: bool) -> int:
+        """The bytes of shared memory that a block may fill, and still leave room for its neighbours."""
+        limits, neighbours = self._limits, -(-blocks // self._limits.multiprocessors)
+        neighbours = (
+            neighbours if are_coupled else min(neighbours, max(_BUSY_THREADS // max(threads, WARP), 1))
+        )
+        share = limits.shared_bytes_per_multiprocessor // neighbours - costs.RESERVED_SHARED_BYTES
+        return min(share, limits.shared_bytes) - _EXCHANGE_BYTES * threads
 
     def _with_products(self, layout: Layout) -> tuple[list[Statement], dict[Piece, ResidentProduct]]:
         products: dict[Piece, ResidentProduct] = {}
@@ -162,42 +145,41 @@ class Planner:
 
         return rebuilt(self.sharding.steps.statements, expanded), products
 
-    def _schedule(
-        self, statements: Sequence[Statement], local: Localised, on_chip: set[Source], has_products: bool
-    ) -> Schedule:
-        uses, work = local.uses, dict(local.work)
-        barriers = place_barriers(statements, uses)
-        is_long = has_products or Barrier.GRID in barriers.values()
+    def _schedule(self, statements: Sequence[Statement], local: Localised, *, has_products: bool) -> Schedule:
+        barriers, work = place_barriers(statements, local.uses), dict(local.work)
+        is_long, varying = has_products or Barrier.GRID in barriers.values(), {*self._report.variables}
         pipelines = {
-            each: pipeline_for(each, work, on_chip, {*self._report.variables}, is_long)
+            each: pipeline_for(each, work, {*local.on_chip}, varying, is_long, self._share)
             for each in flattened(statements)
             if isinstance(each, Loop)
         }
-        return Schedule(
-            statements, work, pipelines, barriers, team_dimensions(x for each in uses.values() for x in each)
-        )
+        team = team_dimensions(use for each in local.uses.values() for use in each)
+        return Schedule(statements, work, local.on_chip, pipelines, barriers, team)
 
-    def _can_be_resident(self, blocks: int, threads: int) -> bool:
+    def _can_be_resident(self, mesh: Mesh, blocks: int) -> bool:
         limits, each = self._limits, -(-blocks // self._limits.multiprocessors)
-        fits = (
-            each <= limits.blocks_per_multiprocessor
-            and each * max(threads, 32) <= limits.threads_per_multiprocessor
+        most = min(
+            limits.blocks_per_multiprocessor, limits.threads_per_multiprocessor // max(mesh.threads, WARP)
         )
-        return fits and bool(limits.launches_cooperatively)
-
-    def _barrier_cycles(self, schedule: Schedule) -> int:
-        [loop] = [each for each in schedule.statements if isinstance(each, Loop)]
-        each = {Barrier.NONE: 0, Barrier.BLOCK: costs.BLOCK_BARRIER, Barrier.GRID: costs.GRID_BARRIER}
-        counted = with_trips(loop.body, self._extents.expected)
-        return sum(
-            each[schedule.barriers.get(x, Barrier.NONE)] * self._extents.expected(n) for x, n in counted
+        return (
+            bool(limits.launches_cooperatively)
+            and each <= most
+            and self._extents.most(mesh.blocks) is not None
         )
 
+    def _barriers_of_step(self, schedule: Schedule) -> list[tuple[Barrier, int]]:
+        """Each with how often a step is expected to pass it."""
+        [loop], expected = [x for x in schedule.statements if isinstance(x, Loop)], self._extents.expected
+        counted = with_trips(loop.body, expected)
+        return [(schedule.barriers[x], expected(trips)) for x, trips in counted if x in schedule.barriers]
 
-def _excess(function: ir.Function, limits: Limits) -> str | None:
-    shared = (
-        each.buffer for each in statements_in(function.body) if isinstance(each, ir.Alloc) and each.is_shared
-    )
-    if sum(map(padded_bytes, shared)) > limits.shared_bytes:
+
+def _excess(kernel: CudaKernel, limits: Limits) -> str | None:
+    allocations = (each for each in statements_in(kernel.function.body) if isinstance(each, ir.Alloc))
+    if sum(padded_bytes(each.buffer) for each in allocations if each.is_shared) > limits.shared_bytes:
         return f"it needs more than the {limits.shared_bytes:,} bytes of shared memory that a block can have"
-    return "it has more operands than a kernel can" if len(free_in(function)) > MAX_KERNEL_ARGUMENTS else None
+    if kernel.length > _LONGEST_KERNEL:
+        return "one kernel would be so long as to take minutes to compile"
+    if len(free_in(kernel.function)) > MAX_KERNEL_ARGUMENTS:
+        return "it has more operands than a kernel can"
+    return None

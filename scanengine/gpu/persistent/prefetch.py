@@ -1,99 +1,103 @@
 """Loading into registers ahead of use: invariants before a loop, and the rows of sequences some steps early.
 
-A loop goes in chunks of a few steps, which are unrolled. Each chunk starts by taking the rows that the chunk
-before it asked for, and asking for those of the next, so a load has a whole chunk in which to arrive.
+A loop goes in chunks of a few steps, which are unrolled. Each sequence has registers for two chunks. A chunk
+copies the second half to the first, and asks for the next chunk's rows in the second, so a load has a whole
+chunk in which to arrive.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from scanengine.gpu.mesh import power_of_two
+from scanengine.gpu.mesh import floor_power, power_of_two
 from scanengine.gpu.persistent.pieces import Piece, pieces_in
 from scanengine.gpu.tasks import Mask, Storing, Task
-from scanengine.graph.sizes import Atom, Size, leaves
+from scanengine.graph.sizes import Atom, Size, bounds, leaves
 from scanengine.loopir import ir
 from scanengine.lowering.kernel import Access, AxisKind, Load, Write
 from scanengine.lowering.program import Fail, Loop, flattened
 from scanengine.lowering.views import Buffer, Source, row_major
 
 _INVARIANT_WORDS = 48
-_SEQUENCE_WORDS = 40
-"""The registers for one chunk. As many again are in flight."""
-_CHUNK_WORK = 400
-"""About as many instructions as a load takes cycles."""
+_STEP_WORDS, _CHUNK_WORDS = 40, 64
+"""The registers for the rows of a step, and of a chunk of several. As many again are in flight."""
+_CHUNK_WORK = 600
+"""Work that lasts about as long as a load."""
 _MOST_STEPS = 16
-
-
-class Stream(NamedTuple):
-    fetch: Task
-    """Copies a step's row to `ahead`."""
-    ahead: Buffer
-    current: Buffer
 
 
 @dataclass
 class Pipeline:
     invariants: list[Task] = field(default_factory=list)
-    streams: list[Stream] = field(default_factory=list)
+    streams: list[Task] = field(default_factory=list)
+    """Each copies a step's row to the registers at `place`."""
     steps: int = 1
     """Of a chunk."""
-    place: ir.Var = field(default_factory=lambda: ir.Var(most=_MOST_STEPS - 1))
-    """That of a step in its chunk."""
+    place: ir.Var = field(default_factory=lambda: ir.Var(most=2 * _MOST_STEPS - 1))
 
-    def buffers(self) -> list[Buffer]:
-        held = (buffer for task in self.invariants for buffer in task.buffers()[-1:])
-        return [*held, *(buffer for each in self.streams for buffer in each[1:])]
+
+def registers_of(task: Task) -> Buffer:
+    """Those that an invariant or a stream fills."""
+    return task.buffers()[-1]
 
 
 def pipeline_for(
-    loop: Loop, work: dict[Piece, Task | ir.Call], on_chip: set[Source], varying: set[Atom], is_long: bool
+    loop: Loop,
+    work: dict[Piece, Task | ir.Call],
+    on_chip: set[Source],
+    varying: set[Atom],
+    is_long: bool,
+    share: float,
 ) -> Pipeline:
     """Changes the tasks of `loop` in `work`. `varying` are the variables that the kernel assigns.
 
-    A step that `is_long` gives a load enough time by itself.
+    A step that `is_long` gives a load enough time by itself. `share` scales the registers to be taken.
     """
     inside, pipeline = list(flattened(loop.body)), Pipeline()
     tasks = {x: task for x in pieces_in(loop.body) if isinstance(task := work.get(x), Task)}
     written = on_chip.union(store.access.source for task in tasks.values() for store in task.stores)
     varying = varying.union(each.counter for each in inside if isinstance(each, Loop))
-    may_fail = any(isinstance(each, Fail) for each in inside)
     # A branch or a guard may be all that keeps a load within bounds.
     certain = {piece: task for piece, task in tasks.items() if piece in loop.body}
-    loads = {
-        (piece, at): load
-        for piece, task in certain.items()
-        for at, load in _loads(task, written, varying, loop)
-    }
-    invariants = [x for x in loads.values() if not x.moves(loop) and (x.is_constant or not may_fail)]
+    loads = {piece: dict(_loads(task, written, varying, loop)) for piece, task in certain.items()}
+    candidates = [load for each in loads.values() for load in each.values()]
+    may_fail = any(isinstance(each, Fail) for each in inside)
+    invariants = [x for x in candidates if not x.moves(loop) and (x.is_constant or not may_fail)]
     is_regular = not (may_fail or loop.stop != 0 or any(isinstance(each, Loop) for each in inside))
-    rows = _fitting([x for x in loads.values() if x.moves(loop) and is_regular], _SEQUENCE_WORDS)
+    rows = _fitting([x for x in candidates if x.moves(loop) and is_regular], int(share * _STEP_WORDS))
 
     staged: dict[_Load, Access] = {}
-    for load in _fitting(invariants, _INVARIANT_WORDS):
+    for load in _fitting(invariants, int(share * _INVARIANT_WORDS)):
         staged[load] = load.within(load.room(1), 0)
         pipeline.invariants.append(load.copying_to(staged[load]))
     if rows and not is_long:
         step_work = sum(n if isinstance(n := task.work, int) else _CHUNK_WORK for task in tasks.values())
-        most = _SEQUENCE_WORDS // sum(load.words for load in rows)
-        pipeline.steps = min(power_of_two(_CHUNK_WORK // step_work, _MOST_STEPS), 1 << most.bit_length() - 1)
-    for load in rows:
-        ahead, current = load.room(pipeline.steps), load.room(pipeline.steps)
-        staged[load] = load.within(current, pipeline.place.size)
-        pipeline.streams.append(
-            Stream(load.copying_to(load.within(ahead, pipeline.place.size)), ahead, current)
+        most = min(
+            share * _CHUNK_WORDS // sum(load.words for load in rows), _MOST_STEPS, bounds(loop.count)[1] / 2
         )
+        pipeline.steps = min(power_of_two(_CHUNK_WORK // step_work, _MOST_STEPS), floor_power(int(most)))
+    for load in rows:
+        staged[load] = load.within(load.room(2 * pipeline.steps), pipeline.place.size)
+        pipeline.streams.append(load.copying_to(staged[load]))
     for piece, task in certain.items():
-        instructions = list(task.instructions)
-        for at, each in enumerate(instructions):
-            if isinstance(each, Load) and (found := loads.get((piece, at))) and found in staged:
-                instructions[at] = Load(found.spread(staged[found], each.access))
-        work[piece] = replace(task, instructions=tuple(instructions))
+        work[piece] = _reading({at: staged[x] for at, x in loads[piece].items() if x in staged}, task)
     return pipeline
+
+
+def _reading(staged: Mapping[int, Access], task: Task) -> Task:
+    """`task`, with the loads at some positions from registers."""
+    instructions = list(task.instructions)
+    for at, access in staged.items():
+        original = instructions[at]
+        assert isinstance(original, Load)
+        strides = iter(access.strides)
+        spread = tuple(0 if stride == 0 else next(strides) for stride in original.access.strides)
+        instructions[at] = Load(replace(access, strides=spread))
+    return replace(task, instructions=tuple(instructions))
 
 
 class _Load(NamedTuple):
@@ -102,7 +106,6 @@ class _Load(NamedTuple):
     access: Access
     shape: tuple[int, ...]
     masks: tuple[tuple[int, Mask], ...]
-    guard: Size
 
     @property
     def words(self) -> int:
@@ -127,14 +130,7 @@ class _Load(NamedTuple):
     def copying_to(self, target: Access) -> Task:
         axes = range(len(self.shape))
         copy = (self.shape, (AxisKind.PARALLEL,) * len(axes), (Load(self.access),), (Write(0, target),), ())
-        return Task(*copy, (Storing(),), dict(self.masks), self.guard, unrolled=frozenset(axes))
-
-    def spread(self, staged: Access, original: Access) -> Access:
-        """`staged`, on the axes of the task."""
-        strides = iter(staged.strides)
-        return replace(
-            staged, strides=tuple(0 if stride == 0 else next(strides) for stride in original.strides)
-        )
+        return Task(*copy, (Storing(),), dict(self.masks), unrolled=frozenset(axes))
 
 
 def _loads(task: Task, written: set[Source], varying: set[Atom], loop: Loop) -> Iterator[tuple[int, _Load]]:
@@ -151,7 +147,7 @@ def _loads(task: Task, written: set[Source], varying: set[Atom], loop: Loop) -> 
         is_steady = varying.isdisjoint([*steady, *leaves([access.offset])]) and loop.counter not in steady
         if is_steady and len(shape) == len(axes) and not access.lookups and access.source not in written:
             own = replace(access, strides=tuple(access.strides[axis] for axis in axes))
-            yield at, _Load(own, shape, masks, task.guard)
+            yield at, _Load(own, shape, masks)
 
 
 def _fitting(loads: Sequence[_Load], words: int) -> list[_Load]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scanengine.gpu.mesh import WARP, power_of_two
+from scanengine.gpu.mesh import WARP, floor_power, power_of_two
 from scanengine.gpu.persistent.extents import Extents
 from scanengine.gpu.persistent.layout import Layout
 from scanengine.gpu.persistent.pieces import Piece, Purpose
@@ -42,22 +42,19 @@ def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsiz
     """Teams share out the columns until each has one pass of them, and then the depth."""
     columns, vectors = groups * units, -(-depth * itemsize // FRAGMENT_BYTES)
     if itemsize == 2:
-        lanes, height, most_span, tiles, chunks = WARP, 16, 4, -(-columns // 8), -(-vectors // 4)
+        lanes, height, most_span = WARP, 8 if rows <= 8 else 16, 4
+        tiles, chunks = -(-columns // 8), -(-vectors // 4)
     else:
         most_span = 32 // itemsize
-        lanes = _floor_power(min(WARP, vectors, threads * most_span // columns))
+        lanes = floor_power(min(WARP, vectors, threads * most_span // columns))
         height, tiles, chunks = power_of_two(rows, 4), columns, -(-vectors // lanes)
     teams = threads // lanes
-    parts = min(teams // power_of_two(-(-tiles // most_span), teams), _floor_power(chunks))
+    parts = min(teams // power_of_two(-(-tiles // most_span), teams), floor_power(chunks))
     own = -(-tiles // (teams // parts))
-    span = power_of_two(own, most_span)
+    span = max(power_of_two(own, most_span), 2 if itemsize == 2 else 1)
     # The threads of a warp, which read `units` adjacent sums of each of some rows, meet in no bank.
     pitch = columns + (units - columns) % _BANKS * (units < _BANKS and rows > 1)
     return Tiling(lanes, parts, -(-own // span) * span, -(-chunks // parts), height, span, pitch)
-
-
-def _floor_power(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
 
 
 class ResidentProduct:

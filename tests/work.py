@@ -16,7 +16,7 @@ import scanengine as se
 from scanengine.cpu import backend
 from scanengine.graph.origin import current_origin
 from scanengine.graph.sizes import product
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Assign, If, Loop, Pack, Product, Reserve
@@ -74,7 +74,7 @@ def _lower_with_counter(*args, **kwargs):
     """The program has one more result, the count."""
     program, counter, origin = lower_computation(*args, **kwargs), Variable(), current_origin()
     count = Buffer(INDEX, (), "work", origin, Role.RESULT)
-    store = [Reserve(count), kernels.copy(of_size(counter.size), count.whole(), origin)]
+    store = [Reserve(count), make_kernel.copy(of_size(counter.size), count.whole(), origin)]
     body = [Assign(counter, 0), *_counted(program.body, counter), *store]
     return program._replace(body=body, results=[*program.results, count.whole()])
 

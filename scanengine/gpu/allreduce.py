@@ -112,7 +112,7 @@ class Allreduce:
         """One thread of each block publishes a result. Then the lanes along `dimension` fetch all of them."""
         mesh, mailboxes, (epoch, copy) = self._mesh, self._mailboxes, self._next_round(out)
         assert mailboxes, "only a cooperative launch has them"
-        (team, _), (column, columns) = (
+        (group, _), (column, columns) = (
             mesh.block_number(mesh.others([dimension])),
             mesh.thread_number(mesh.others(reduced)),
         )
@@ -122,7 +122,7 @@ class Allreduce:
             stride = array.count * columns * words
             assert isinstance(stride, int)
             first = mailboxes.take(2 * mailboxes.most_blocks * stride)
-            start = first + (copy * mailboxes.most_blocks + team * blocks) * stride + column * words
+            start = first + (copy * mailboxes.most_blocks + group * blocks) * stride + column * words
             starts.append((start, columns * words, stride))
             with out.only_if(mesh.is_first(reduced)), out.unrolled(array.count) as at:
                 own = ir.Address(

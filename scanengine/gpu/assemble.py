@@ -10,7 +10,7 @@ from scanengine.executor import records
 from scanengine.executor.assemble import Assembler, Failing
 from scanengine.gpu import blas
 from scanengine.gpu.device import Limits
-from scanengine.gpu.kernels import Clock, CudaKernel, cuda_kernel, in_two_stages, needs_two_stages
+from scanengine.gpu.launches import Clock, CudaKernel, cuda_kernel, in_two_stages, needs_two_stages
 from scanengine.gpu.persistent.plan import Plan
 from scanengine.gpu.printer import as_cuda
 from scanengine.gpu.schedules import Choice, Restriction, choose

@@ -17,8 +17,8 @@ from scanengine.gpu.assemble import CudaAssembler
 from scanengine.gpu.blas import find_cublas
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import Device, LoadedModule, open_device
-from scanengine.gpu.halves import with_half_operands
-from scanengine.gpu.kernels import CudaKernel
+from scanengine.gpu.float16 import with_half_operands
+from scanengine.gpu.launches import CudaKernel
 from scanengine.gpu.memory import memory_of
 from scanengine.gpu.mesh import power_of_two
 from scanengine.gpu.persistent.costs import MOST_REGISTERS

@@ -1,11 +1,11 @@
 /* A block's part of a product whose weights stay on chip for a whole range of steps.
  *
- * The block has GROUPS runs of UNITS adjacent columns. Its threads work in teams of LANES. A team has TILES
+ * The block has GROUPS runs of UNITS adjacent columns. Its threads work in subgroups of LANES. One has TILES
  * tiles of columns, and one of PARTS shares of the depth, which is CHUNKS chunks long. For each tile and chunk
  * a thread keeps 16 bytes of weights, in the order that it uses them: a fragment. Its fragments are STRIDE apart,
  * which is 1 in registers, and the block's threads in shared memory.
  *
- * Each team writes its sums to `sums`, [PARTS][ROWS][PITCH]. The caller adds up the parts, after a barrier.
+ * Each subgroup writes its sums to `sums`, [PARTS][ROWS][PITCH]. The caller adds up the parts, after a barrier.
  * What overhangs the depth is 0 in both operands. What overhangs the rows or the columns is not written.
  */
 

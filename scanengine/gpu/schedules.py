@@ -10,8 +10,8 @@ from typing import NamedTuple
 from scanengine.gpu.device import Limits
 from scanengine.gpu.persistent.costs import MEMORY_BYTES
 from scanengine.gpu.persistent.extents import Extents
-from scanengine.gpu.persistent.pieces import with_trips
 from scanengine.gpu.persistent.plan import MOST_RANGE_STEPS, Plan, Planner
+from scanengine.gpu.persistent.step_kernels import with_trips
 from scanengine.graph.dtypes import FLOAT64
 from scanengine.graph.sizes import Atom, Size, floor_divide, less, maximum, minimum, product, total
 from scanengine.lowering.kernel import Kernel

@@ -40,7 +40,7 @@ class Storing(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Task(Kernel):
+class ThreadTask(Kernel):
     """Its shape counts slots, and its offsets hold the thread's place in the mesh."""
 
     storing: tuple[Storing, ...] = ()
@@ -64,12 +64,12 @@ def with_atomic_adds(kernel: Kernel) -> Kernel | None:
     return replace(kernel, kinds=(AxisKind.PARALLEL,) * len(kernel.shape)) if is_scatter else None
 
 
-def lower_task(out: Builder, task: Task, allreduce: Allreduce) -> None:
+def lower_task(out: Builder, task: ThreadTask, allreduce: Allreduce) -> None:
     _Nest(out, task).emit(allreduce)
 
 
 class _Nest:
-    def __init__(self, out: Builder, task: Task) -> None:
+    def __init__(self, out: Builder, task: ThreadTask) -> None:
         self.out, self.task = out, task
         self.points = Points(task, out)
         self.point: dict[int, Size] = {}

@@ -12,7 +12,7 @@ from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Size, as_atom, maximum, select
 from scanengine.graph.walk import users_in
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import AxisKind, Kernel
 from scanengine.lowering.program import Assign, If, Machine, Read, Reserve, Statement
 from scanengine.lowering.schedule import without_ones
@@ -136,7 +136,7 @@ class Block:
 
     def copy(self, source: View, target: View, origin: Origin) -> None:
         if not source.coincides_with(target):
-            self.emit(kernels.copy(source, target, origin))
+            self.emit(make_kernel.copy(source, target, origin))
 
     def overwrite(self, targets: Sequence[tuple[Value, View]]) -> None:
         """Copy values to their targets, all at once: one may lie in another's target."""

@@ -8,7 +8,7 @@ from scanengine._config import Config
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import as_atom, product, select
 from scanengine.graph.walk import ancestors
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.backend import Computation
 from scanengine.lowering.block import Block, Context
 from scanengine.lowering.loops import lower_loop
@@ -91,7 +91,7 @@ def _fused(here: Block, task: Task) -> dict[Value, View]:
     members = set(task.nodes)
     values = [node.outputs[0] for node in task.nodes]
     stored = {x: here.target(x) for x in values if x in here.roots or not members.issuperset(here.users[x])}
-    here.emit(kernels.fused(task, here.view, stored))
+    here.emit(make_kernel.fused(task, here.view, stored))
     return stored
 
 
@@ -158,7 +158,7 @@ def _computed(here: Block, node: Node) -> View:
             for part, window in zip(node.inputs, concat.windows(value), strict=True):
                 here.copy(here.view(part), target.sliced(window), node.origin)
         case CumSum(axis):
-            here.emit(kernels.cumsum(here.view(node.inputs[0]), target, axis, node.origin))
+            here.emit(make_kernel.cumsum(here.view(node.inputs[0]), target, axis, node.origin))
         case _:
             raise NotImplementedError(f"{node.op.label} has no lowering")
     return target
@@ -197,9 +197,9 @@ def _update(here: Block, task: Task) -> dict[Value, View]:
     if not isinstance(base.op, Undefined):
         here.copy(here.view(base), target, node.origin)
     if isinstance(node.op, SetSlice):
-        here.emit(kernels.fused(task, here.view, {value: target}))
+        here.emit(make_kernel.fused(task, here.view, {value: target}))
     else:
-        here.emit(kernels.scatter(node, here.view, target))
+        here.emit(make_kernel.scatter(node, here.view, target))
     return {value: target}
 
 

@@ -72,7 +72,7 @@ def _are_apart(a: Use, b: Use) -> bool:
     )
 
 
-def team_dimensions(uses: Iterable[Use]) -> list[int]:
+def group_dimensions(uses: Iterable[Use]) -> list[int]:
     """Those along which one block may use what another writes. A barrier need not span any other."""
     uses, owners = list(uses), defaultdict(set)
     written = {use.buffer for use in uses if use.writes}

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanengine.gpu.mesh import WARP, power_of_two
-from scanengine.gpu.persistent.layout import Division
-from scanengine.gpu.persistent.pieces import Piece, Purpose
+from scanengine.gpu.persistent.layout import Partition
 from scanengine.gpu.persistent.sharding import Sharding
+from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel
 from scanengine.lowering.kernel import Access, AxisKind
 
 _MOST_THREADS, _PRODUCT_THREADS = 512, (128, 256)
@@ -22,7 +22,7 @@ Numbers: TypeAlias = NDArray[Any]
 """One for each mesh."""
 
 
-class Points(NamedTuple):
+class PointSet(NamedTuple):
     """Some of a kernel's points, in the terms that decide how many of them a thread has."""
 
     mapped: tuple[tuple[int, int], ...]
@@ -39,13 +39,13 @@ class Candidates:
 
     def __init__(self, sharding: Sharding) -> None:
         self._sharding, self._expected = sharding, sharding.extents.expected
-        self._has_products = any(each.purpose is Purpose.RESIDENT_PRODUCT for each in sharding.pieces)
+        self._has_products = any(each.purpose is Purpose.RESIDENT_PRODUCT for each in sharding.kernels)
         self.exchanged = sharding.exchanged()
         self._is_free = [self._is_independent(at) for at in range(len(sharding.lengths))]
         self.blocks, self.threads, self.slots = self._with_helpers(self._meshes())
         self.per_block = self.threads.prod(axis=0)
         self.lanes = np.clip(WARP // (self.per_block // self.threads.cumprod(axis=0)), 1, self.threads)
-        self._counts: dict[Points, Numbers] = {}
+        self._counts: dict[PointSet, Numbers] = {}
 
     def zeros(self) -> Numbers:
         return np.zeros(len(self.per_block))
@@ -56,37 +56,37 @@ class Candidates:
         found: Numbers = ((self.blocks * self.threads * self.slots != lengths) & (self.slots > 1)).any(axis=0)
         return found
 
-    def divisions(self, mesh: int) -> list[Division]:
+    def partitions(self, mesh: int) -> list[Partition]:
         numbers = np.stack([self.blocks, self.threads, self.slots])[..., mesh].T.tolist()
         return [
-            Division(blocks, threads, slots, is_elastic=is_free and not isinstance(length, int))
+            Partition(blocks, threads, slots, is_elastic=is_free and not isinstance(length, int))
             for (blocks, threads, slots), is_free, length in zip(
                 numbers, self._is_free, self._sharding.lengths, strict=True
             )
         ]
 
-    def points(self, piece: Piece, axes: Iterable[int]) -> Points:
-        lengths = {axis: self._expected(piece.shape[axis]) for axis in axes}
-        mapped = sorted((at, lengths.pop(axis)) for at, axis in piece.mapped.items() if axis in lengths)
-        return Points(tuple(mapped), math.prod(lengths.values()))
+    def points(self, kernel: StepKernel, axes: Iterable[int]) -> PointSet:
+        lengths = {axis: self._expected(kernel.shape[axis]) for axis in axes}
+        mapped = sorted((at, lengths.pop(axis)) for at, axis in kernel.mapped.items() if axis in lengths)
+        return PointSet(tuple(mapped), math.prod(lengths.values()))
 
-    def elements(self, piece: Piece, access: Access) -> Points:
-        return self.points(piece, [axis for axis, stride in enumerate(access.strides) if stride != 0])
+    def elements(self, kernel: StepKernel, access: Access) -> PointSet:
+        return self.points(kernel, [axis for axis, stride in enumerate(access.strides) if stride != 0])
 
-    def count(self, points: Points) -> Numbers:
+    def count(self, points: PointSet) -> Numbers:
         """How many of `points` a thread has."""
         if points not in self._counts:
             slots = (-(-length // (self.blocks[at] * self.threads[at])) for at, length in points.mapped)
             self._counts[points] = math.prod(slots, start=self.zeros() + points.serial)
         return self._counts[points]
 
-    def total(self, weights: Mapping[Points, float]) -> Numbers:
+    def total(self, weights: Mapping[PointSet, float]) -> Numbers:
         return sum((weight * self.count(points) for points, weight in weights.items()), self.zeros())
 
     def _is_independent(self, dimension: int) -> bool:
         """Whether any number of blocks would do, each with positions that meet no others."""
         length = self._sharding.lengths[dimension]
-        axes = [(x, x.mapped[dimension]) for x in self._sharding.pieces if dimension in x.mapped]
+        axes = [(x, x.mapped[dimension]) for x in self._sharding.kernels if dimension in x.mapped]
         is_plain = all(x.shape[axis] == length and x.kinds[axis] is AxisKind.PARALLEL for x, axis in axes)
         return is_plain and not self.exchanged[dimension] and self._sharding.extents.is_fixed(length)
 

@@ -14,7 +14,7 @@ from scanengine.gpu.device import Limits
 from scanengine.gpu.mesh import WARP
 from scanengine.gpu.persistent.candidates import Candidates, Numbers
 from scanengine.gpu.persistent.demands import BlockProduct, Demands
-from scanengine.gpu.persistent.layout import Division
+from scanengine.gpu.persistent.layout import Partition
 from scanengine.gpu.persistent.products import FRAGMENT_BYTES
 from scanengine.gpu.persistent.sharding import Sharding
 from scanengine.lowering.views import Source
@@ -45,7 +45,7 @@ RESERVED_SHARED_BYTES = 1024
 
 
 class Estimate(NamedTuple):
-    divisions: Sequence[Division]
+    partitions: Sequence[Partition]
     cycles: float
     """But for barriers."""
     at_least: float
@@ -67,7 +67,7 @@ def estimates(
     kinds = np.concatenate([meshes.blocks[1:] > 1, meshes.threads[1:] > 1, couples[None]])[:, order]
     _, firsts = np.unique(2 ** np.arange(len(kinds)) @ kinds, return_index=True)
     return [
-        Estimate(meshes.divisions(at), float(cycles[at]), float(totals[at]), bool(couples[at]))
+        Estimate(meshes.partitions(at), float(cycles[at]), float(totals[at]), bool(couples[at]))
         for at in order[np.sort(firsts)]
         if np.isfinite(cycles[at])
     ]

@@ -1,4 +1,4 @@
-"""From pieces to one thread's tasks, with the addresses of the tier that each access is to."""
+"""From kernels to one thread's tasks, with the addresses of the tier that each access is to."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from scanengine.gpu.persistent import partials
 from scanengine.gpu.persistent.barriers import FIRST, Row, Use
+from scanengine.gpu.persistent.contraction import Home
 from scanengine.gpu.persistent.layout import Layout
 from scanengine.gpu.persistent.ownership import Sharded
-from scanengine.gpu.persistent.pieces import Piece, Purpose
 from scanengine.gpu.persistent.products import ResidentProduct
-from scanengine.gpu.persistent.rows import Home
 from scanengine.gpu.persistent.sharding import Sharding
+from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel
 from scanengine.gpu.persistent.tiers import Tier, Tiers, Touch
 from scanengine.gpu.printer import padded_bytes
-from scanengine.gpu.tasks import Mask, Storing, Task
+from scanengine.gpu.tasks import Mask, Storing, ThreadTask
 from scanengine.graph.sizes import Size, Substitution, floor_divide, total
 from scanengine.loopir import ir
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, Load, ReduceStore, Store
 from scanengine.lowering.program import Statement
 from scanengine.lowering.views import Buffer, Source, Variable
@@ -60,7 +60,7 @@ class Localised:
         self,
         sharding: Sharding,
         layout: Layout,
-        products: Mapping[Piece, ResidentProduct],
+        products: Mapping[StepKernel, ResidentProduct],
         partial: Sequence[set[Source]],
         room: int,
         steps: Range,
@@ -84,13 +84,13 @@ class Localised:
         self._homes = sharding.steps.homes | self._alternating()
         self._copies: dict[Source, Buffer] = {}
         self._snapshots: dict[Source, Buffer] = {}
-        self.work: dict[Piece, Task | ir.Call] = {}
+        self.work: dict[StepKernel, ThreadTask | ir.Call] = {}
         self.uses: dict[Statement, list[Use]] = {}
-        for piece in sharding.pieces:
-            if piece in products:
-                self._product(piece)
-            elif piece not in self.tiers.dropped:
-                self._task(piece)
+        for kernel in sharding.kernels:
+            if kernel in products:
+                self._product(kernel)
+            elif kernel not in self.tiers.dropped:
+                self._task(kernel)
 
     # Global memory.
 
@@ -101,17 +101,17 @@ class Localised:
     def _private(self, root: Source) -> list[int]:
         return [at for at in self._layout.across_blocks if root in self._partial[at]]
 
-    def _replicated_states(self) -> dict[Piece, Buffer]:
+    def _replicated_states(self) -> dict[StepKernel, Buffer]:
         """The copies at the loop's ends, of each state that several blocks hold alike. One may finish a
         range before another starts it, so ranges hand such a state on in two snapshots by turns."""
         steps, found = self._sharding.steps, {}
-        for piece in (each for each in steps.statements if isinstance(each, Piece)):
-            [state] = [buffer for buffer in piece.buffers() if buffer in steps.homes]
-            if not self._private(steps.root(state)) and not piece.mapped.keys() >= {
+        for kernel in (each for each in steps.statements if isinstance(each, StepKernel)):
+            [state] = [buffer for buffer in kernel.buffers() if buffer in steps.homes]
+            if not self._private(steps.root(state)) and not kernel.mapped.keys() >= {
                 *self._layout.across_blocks
             }:
-                found[piece] = state
-        return {piece: state for piece, state in found.items() if [*found.values()].count(state) == 2}
+                found[kernel] = state
+        return {kernel: state for kernel, state in found.items() if [*found.values()].count(state) == 2}
 
     def _alternating(self) -> dict[Buffer, Home]:
         """Scratch that passes between blocks gets two copies, which steps take in turn. A step then need not
@@ -139,13 +139,13 @@ class Localised:
             access = replace(access, source=self._copies[root], offset=access.offset + number * root.count)
         return _Located(access, Tier.GLOBAL, (), private, row)
 
-    def _in_snapshot(self, piece: Piece, turn: Size) -> _Located:
-        state = self._ends[piece]
-        [access] = [each for each in piece.accesses() if each.source is state]
-        if piece.purpose is Purpose.FILL:
+    def _in_snapshot(self, kernel: StepKernel, turn: Size) -> _Located:
+        state = self._ends[kernel]
+        [access] = [each for each in kernel.accesses() if each.source is state]
+        if kernel.purpose is Purpose.FILL:
             self._snapshots[state], row = self._reserve(state, 2), self._homes[state].row
-            first = replace(row, offset=Substitution({self._range.begin: 0})(piece.loads()[0].offset))
-            self.before.append(kernels.copy(first, self._snapshots[state].whole().row(0), state.origin))
+            first = replace(row, offset=Substitution({self._range.begin: 0})(kernel.loads()[0].offset))
+            self.before.append(make_kernel.copy(first, self._snapshots[state].whole().row(0), state.origin))
         return _Located(
             replace(access, source=self._snapshots[state], offset=turn * state.count), Tier.GLOBAL
         )
@@ -159,34 +159,34 @@ class Localised:
         return _Located(replace(found[0], source=copy.buffer), tier, copy.dimensions)
 
     def _source(self, touch: Touch) -> _Located:
-        piece, access = touch
+        kernel, access = touch
         if access.source in self._sums:
             return _Located(access, Tier.SHARED, self._layout.across_blocks)
-        if piece in self._ends and piece.purpose is Purpose.FILL:
-            return self._in_snapshot(piece, self._range.turn)
+        if kernel in self._ends and kernel.purpose is Purpose.FILL:
+            return self._in_snapshot(kernel, self._range.turn)
         tier = self.tiers.read_from.get(touch, Tier.GLOBAL)
         return self._in_global_memory(access) if tier is Tier.GLOBAL else self._on_chip(touch, tier)
 
     def _targets(self, touch: Touch) -> Iterator[_Located]:
-        piece, access = touch
+        kernel, access = touch
         yield from (self._on_chip(touch, tier) for tier in self.tiers.copies.get(access.source, ()))
-        if piece in self._ends and piece.purpose is Purpose.WRITE_BACK:
-            yield self._in_snapshot(piece, 1 - self._range.turn)
-            if self._ends[piece] not in self.tiers.only_on_chip:
+        if kernel in self._ends and kernel.purpose is Purpose.WRITE_BACK:
+            yield self._in_snapshot(kernel, 1 - self._range.turn)
+            if self._ends[kernel] not in self.tiers.only_on_chip:
                 return
-        if piece.purpose is not Purpose.FILL and access.source not in self.tiers.only_on_chip:
+        if kernel.purpose is not Purpose.FILL and access.source not in self.tiers.only_on_chip:
             yield self._in_global_memory(access)
 
-    def _own(self, piece: Piece, located: _Located, *, of_block: bool = False) -> Access:
+    def _own(self, kernel: StepKernel, located: _Located, *, of_block: bool = False) -> Access:
         """The access as this thread makes it, with slots for positions. Or as its block does."""
         access, mesh = located.access, self._mesh
         strides, skipped = list(access.strides), []
-        for dimension, axis in self._layout.mapped(piece).items():
+        for dimension, axis in self._layout.mapped(kernel).items():
             is_within = dimension in located.counted_within
             if not is_within:
                 skipped.append(
                     mesh.block_at[dimension]
-                    * self._layout.chunk(dimension, piece.shape[axis])
+                    * self._layout.chunk(dimension, kernel.shape[axis])
                     * strides[axis]
                 )
             if not (of_block or (is_within and located.tier is Tier.REGISTERS)):
@@ -196,42 +196,42 @@ class Localised:
 
     # Work.
 
-    def _product(self, piece: Piece) -> None:
-        product, left = self._products[piece], Touch(piece, piece.loads()[0])
+    def _product(self, kernel: StepKernel) -> None:
+        product, left = self._products[kernel], Touch(kernel, kernel.loads()[0])
         located = self._source(left)
-        self.work[piece] = product.multiplying(self._own(piece, located, of_block=True))
-        sums = Touch(piece, piece.stores[0].access)
-        self.uses[piece] = [self._use(left, located, (), (), writes=False)]
-        self.uses[piece].append(self._use(sums, self._source(sums), (), (), writes=True))
+        self.work[kernel] = product.multiplying(self._own(kernel, located, of_block=True))
+        sums = Touch(kernel, kernel.stores[0].access)
+        self.uses[kernel] = [self._use(left, located, (), (), writes=False)]
+        self.uses[kernel].append(self._use(sums, self._source(sums), (), (), writes=True))
 
-    def _alike(self, piece: Piece, store: Store, located: _Located) -> tuple[set[int], set[int]]:
+    def _alike(self, kernel: StepKernel, store: Store, located: _Located) -> tuple[set[int], set[int]]:
         """The dimensions along which threads, and blocks, would all store one value in one place."""
-        mapped, layout = self._layout.mapped(piece), self._layout
+        mapped, layout = self._layout.mapped(kernel), self._layout
         is_reduction = isinstance(store, ReduceStore)
         alike = {
             at
             for at in layout.divided
-            if at not in mapped or (is_reduction and piece.kinds[mapped[at]] is AxisKind.REDUCED)
+            if at not in mapped or (is_reduction and kernel.kinds[mapped[at]] is AxisKind.REDUCED)
         }
         threads = set() if located.tier is Tier.REGISTERS else alike.intersection(layout.across_threads)
         blocks = alike.intersection(layout.across_blocks).difference(located.private)
         return threads, blocks if located.tier is Tier.GLOBAL else set()
 
-    def _task(self, piece: Piece) -> None:
-        layout, mesh, mapped = self._layout, self._mesh, self._layout.mapped(piece)
-        targets = [(store, x) for store in piece.stores for x in self._targets(Touch(piece, store.access))]
-        if not targets and piece.variable is None:
+    def _task(self, kernel: StepKernel) -> None:
+        layout, mesh, mapped = self._layout, self._mesh, self._layout.mapped(kernel)
+        targets = [(store, x) for store in kernel.stores for x in self._targets(Touch(kernel, store.access))]
+        if not targets and kernel.variable is None:
             return
-        alike = [self._alike(piece, *each) for each in targets]
+        alike = [self._alike(kernel, *each) for each in targets]
         # Where no store needs the threads along a dimension to repeat the work, only the first does it.
         idle = [set.intersection(*each) - {*mapped} for each in zip(*alike or [(set(), set())], strict=True)]
-        reduced = tuple(sorted(at for at, axis in mapped.items() if piece.kinds[axis] is AxisKind.REDUCED))
-        sources = {access: self._source(Touch(piece, access)) for access in piece.loads()}
-        uses = [self._use(Touch(piece, x), at, *idle, writes=False) for x, at in sources.items()]
+        reduced = tuple(sorted(at for at, axis in mapped.items() if kernel.kinds[axis] is AxisKind.REDUCED))
+        sources = {access: self._source(Touch(kernel, access)) for access in kernel.loads()}
+        uses = [self._use(Touch(kernel, x), at, *idle, writes=False) for x, at in sources.items()]
         stores, storing = [], []
         for (store, located), (threads, blocks) in zip(targets, alike, strict=True):
-            stores.append(replace(store, access=self._own(piece, located)))
-            uses.append(self._use(Touch(piece, store.access), located, threads, blocks, writes=True))
+            stores.append(replace(store, access=self._own(kernel, located)))
+            uses.append(self._use(Touch(kernel, store.access), located, threads, blocks, writes=True))
             private = self._private(self._sharding.steps.root(store.access.source))
             is_reduction = isinstance(store, ReduceStore)
             across = tuple(
@@ -242,32 +242,32 @@ class Localised:
                 if is_reduction
                 else mesh.is_first(threads - idle[0], blocks - idle[1])
             )
-            storing.append(Storing(condition, across, piece.purpose is Purpose.ATOMIC_ADD))
+            storing.append(Storing(condition, across, kernel.purpose is Purpose.ATOMIC_ADD))
         instructions = tuple(
-            Load(self._own(piece, sources.get(x.access) or _Located(x.access, Tier.GLOBAL)))
+            Load(self._own(kernel, sources.get(x.access) or _Located(x.access, Tier.GLOBAL)))
             if isinstance(x, Load)
             else x
-            for x in piece.instructions
+            for x in kernel.instructions
         )
-        self.uses[piece] = [use for use in uses if use.buffer not in self._snapshots.values()]
-        self.work[piece] = Task(
-            layout.shape(piece),
-            piece.kinds,
+        self.uses[kernel] = [use for use in uses if use.buffer not in self._snapshots.values()]
+        self.work[kernel] = ThreadTask(
+            layout.shape(kernel),
+            kernel.kinds,
             instructions,
             tuple(stores),
-            piece.origins,
+            kernel.origins,
             tuple(storing),
-            self._masks(piece),
+            self._masks(kernel),
             mesh.is_first(*idle),
             reduced,
-            layout.unrolled(piece),
-            piece.variable,
+            layout.unrolled(kernel),
+            kernel.variable,
         )
 
-    def _masks(self, piece: Piece) -> dict[int, Mask]:
+    def _masks(self, kernel: StepKernel) -> dict[int, Mask]:
         masks, mesh = {}, self._mesh
-        for dimension, axis in self._layout.mapped(piece).items():
-            length, (blocks, threads) = piece.shape[axis], mesh.dimensions[dimension]
+        for dimension, axis in self._layout.mapped(kernel).items():
+            length, (blocks, threads) = kernel.shape[axis], mesh.dimensions[dimension]
             if blocks * threads * (slots := self._layout.slots(dimension, length)) != length:
                 masks[axis] = Mask(mesh.first_position(dimension, slots), threads, length)
         return masks
@@ -282,10 +282,10 @@ class Localised:
         writes: bool,
     ) -> Use:
         """Along `first_threads` and `first_blocks`, only the first makes the access."""
-        layout, (piece, access) = self._layout, touch
-        placements = () if access.source in self._sums else self._sharding.placement(piece, access)
+        layout, (kernel, access) = self._layout, touch
+        placements = () if access.source in self._sums else self._sharding.placement(kernel, access)
         shards = {at: each for at, each in enumerate(placements) if isinstance(each, Sharded)}
-        is_joint = piece.purpose is Purpose.RESIDENT_PRODUCT
+        is_joint = kernel.purpose is Purpose.RESIDENT_PRODUCT
         threads = tuple(
             FIRST if at in first_threads else None if is_joint else shards.get(at)
             for at in layout.across_threads
@@ -297,12 +297,12 @@ class Localised:
         )
         if located.tier is Tier.REGISTERS:
             threads = ()
-        return Use(located.access.source, writes, located.row, _span(access, piece), blocks, threads)
+        return Use(located.access.source, writes, located.row, _span(access, kernel), blocks, threads)
 
 
-def _span(access: Access, piece: Piece) -> range | None:
+def _span(access: Access, kernel: StepKernel) -> range | None:
     """The addresses that `access` stays within, if they are numbers."""
-    reaches = [stride * (n - 1) for stride, n in zip(access.strides, piece.shape, strict=True)]
+    reaches = [stride * (n - 1) for stride, n in zip(access.strides, kernel.shape, strict=True)]
     known = [n for n in (access.offset, *reaches) if isinstance(n, int)]
     if access.lookups or len(known) <= len(reaches):
         return None

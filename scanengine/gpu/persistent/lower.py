@@ -13,9 +13,9 @@ from typing import NamedTuple
 from scanengine.gpu.allreduce import SYNC_BLOCK, Allreduce, Mailboxes
 from scanengine.gpu.mesh import Mesh
 from scanengine.gpu.persistent.barriers import Barrier
-from scanengine.gpu.persistent.pieces import Piece
 from scanengine.gpu.persistent.prefetch import Pipeline, registers_of
-from scanengine.gpu.tasks import Task, lower_task
+from scanengine.gpu.persistent.step_kernels import StepKernel
+from scanengine.gpu.tasks import ThreadTask, lower_task
 from scanengine.graph.sizes import Atom, Size, bounds, floor_divide, less, product
 from scanengine.loopir import ir
 from scanengine.loopir.control import Lowering
@@ -25,7 +25,7 @@ from scanengine.lowering.views import Buffer, Source
 from scanengine.perform import Status
 
 _COUNTER_WORDS = 16
-"""Each team's barrier has a cache line to itself."""
+"""Each group of blocks' barrier has a cache line to itself."""
 
 
 class Report(NamedTuple):
@@ -48,18 +48,18 @@ class Report(NamedTuple):
 
 class Schedule(NamedTuple):
     statements: Sequence[Statement]
-    work: Mapping[Piece, Task | ir.Call]
+    work: Mapping[StepKernel, ThreadTask | ir.Call]
     on_chip: Mapping[Buffer, bool]
     """With whether it is in shared memory, and not in registers."""
     pipelines: Mapping[Loop, Pipeline]
     barriers: Mapping[Statement, Barrier]
-    team: Sequence[int]
+    group: Sequence[int]
     """The dimensions that a barrier across the grid spans."""
 
     @property
     def allreduces(self) -> int:
         """Those across blocks."""
-        tasks = (each for each in self.work.values() if isinstance(each, Task))
+        tasks = (each for each in self.work.values() if isinstance(each, ThreadTask))
         return sum(len({at for how in task.storing for at in how.across_blocks}) for task in tasks)
 
 
@@ -76,9 +76,9 @@ class StepsLowering(Lowering):
         self._in_flight = set[Source](schedule.on_chip)
         self._expected = ir.Var(most=2**31 - 2)
         if Barrier.GRID in schedule.barriers.values():
-            team, _ = mesh.block_number(mesh.others(schedule.team))
+            group, _ = mesh.block_number(mesh.others(schedule.group))
             self._counter = ir.Address(
-                control, self.words.take(most_blocks * _COUNTER_WORDS) + team * _COUNTER_WORDS
+                control, self.words.take(most_blocks * _COUNTER_WORDS) + group * _COUNTER_WORDS
             )
             self.out.emit(ir.Let(self._expected, ir.Index(0)))
 
@@ -115,15 +115,15 @@ class StepsLowering(Lowering):
             case Barrier.BLOCK:
                 self.out.emit(SYNC_BLOCK)
             case Barrier.GRID:
-                _, members = self._mesh.block_number(self._schedule.team)
-                self.out.emit(ir.Set(self._expected, ir.Index(self._expected.size + members)))
+                _, count = self._mesh.block_number(self._schedule.group)
+                self.out.emit(ir.Set(self._expected, ir.Index(self._expected.size + count)))
                 self.out.emit(ir.Call(ir.Routine("sync_grid"), (self._counter, self._expected.size)))
         super().statement(statement)
 
     def work(self, work: Kernel | Product | Pack) -> None:
-        assert isinstance(work, Piece)
+        assert isinstance(work, StepKernel)
         match self._schedule.work.get(work):
-            case Task() as task:
+            case ThreadTask() as task:
                 lower_task(self.out, task, self._allreduce)
                 if not {*task.buffers()} <= self._schedule.on_chip.keys():
                     self._in_flight.update(store.access.source for store in task.stores)
@@ -134,13 +134,13 @@ class StepsLowering(Lowering):
         out, pipeline = self.out, self._schedule.pipelines[loop]
         is_outermost = loop in self._schedule.statements
         count = loop.count if is_outermost else out.index(loop.count, bounds(loop.count)[1])
-        for task in (*pipeline.invariants, *pipeline.streams):
+        for task in (*pipeline.invariants, *pipeline.sequences):
             out.emit(ir.Alloc(registers_of(task)))
         with out.only_if(1 if is_outermost else less(0, count)):
             for task in pipeline.invariants:
                 lower_task(out, task, self._allreduce)
             self._await(pipeline)
-            if not pipeline.streams:
+            if not pipeline.sequences:
                 self._plainly(loop, count, is_outermost)
                 return
             chunks = floor_divide(count, pipeline.steps)
@@ -178,12 +178,12 @@ class StepsLowering(Lowering):
         )
         with self.out.loop(0, count + 1, steps=noted, most=bounds(count)[1]) as chunk:
             start = first + chunk * steps
-            for rows in map(registers_of, pipeline.streams):
+            for rows in map(registers_of, pipeline.sequences):
                 with self.out.unrolled(words := steps * product(rows.shape[1:])) as at:
                     self.out.emit(ir.Store(rows, at, ir.Load(rows, words + at)))
             with self.out.only_if(less(chunk, count)), self._each_step(loop, start, steps, steps):
-                for stream in pipeline.streams:
-                    lower_task(self.out, stream, self._allreduce)
+                for sequence in pipeline.sequences:
+                    lower_task(self.out, sequence, self._allreduce)
             with self.out.only_if(less(0, chunk)):
                 self._steps(loop, start - steps, steps)
 
@@ -194,7 +194,7 @@ class StepsLowering(Lowering):
 
     @contextmanager
     def _each_step(self, loop: Loop, first: Size, steps: int, place: Size) -> Iterator[None]:
-        """Those that follow `first` steps. Their rows are in the streams' registers from `place` on."""
+        """Those that follow `first` steps. Their rows are in the sequences' registers from `place` on."""
         with self.out.unrolled(steps) as at:
             own = self._schedule.pipelines[loop].place
             with self.substituting({loop.counter: loop.position(first + at), own: place + at}):

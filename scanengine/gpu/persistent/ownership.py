@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from scanengine.gpu.persistent.extents import Extents
-from scanengine.gpu.persistent.pieces import Piece
+from scanengine.gpu.persistent.step_kernels import StepKernel
 from scanengine.graph.sizes import Shape, Size, at_most, divide_exactly, terms_of
 from scanengine.lowering.kernel import Access
 from scanengine.lowering.views import Buffer
@@ -32,13 +32,13 @@ class Unsharded(Enum):
 Placement: TypeAlias = Sharded | Unsharded
 
 
-def placement_of(piece: Piece, access: Access, dimension: int, extents: Extents) -> Placement:
-    axis = piece.mapped.get(dimension)
+def placement_of(kernel: StepKernel, access: Access, dimension: int, extents: Extents) -> Placement:
+    axis = kernel.mapped.get(dimension)
     if axis is None or (access.strides[axis] == 0 and not access.lookups):
         return Unsharded.UNIFORM
     assert isinstance(access.source, Buffer)
-    shard = Sharded(access.strides[axis], piece.shape[axis])
-    is_own = extents.is_fixed(*shard) and compacted(access, piece.shape, access.source.count, axis, 1)
+    shard = Sharded(access.strides[axis], kernel.shape[axis])
+    is_own = extents.is_fixed(*shard) and compacted(access, kernel.shape, access.source.count, axis, 1)
     return shard if is_own else Unsharded.IRREGULAR
 
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from scanengine.gpu.persistent.pieces import Piece, Purpose
 from scanengine.gpu.persistent.sharding import Sharding
+from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel
 from scanengine.graph.dtypes import FLOAT32, FLOAT64
 from scanengine.graph.sizes import Size
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Apply, AxisKind, Kernel, Load, ReduceStore, Store
 from scanengine.lowering.views import Buffer, Literal, Source, View, literal
 
@@ -27,32 +27,37 @@ _LINEAR_OPERANDS |= {"add": [{0, 1}], "subtract": [{0, 1}], "where": [{1, 2}]}
 
 def partial_sums(sharding: Sharding, dimension: int) -> set[Source]:
     """The buffers that may hold only one block's terms of sums along `dimension`."""
-    root, pieces = sharding.steps.root, sharding.pieces
+    root, kernels = sharding.steps.root, sharding.kernels
     found = {
-        root(x.access.source) for piece in pieces for x in piece.stores if _sums_along(piece, x, dimension)
+        root(x.access.source)
+        for kernel in kernels
+        for x in kernel.stores
+        if _sums_along(kernel, x, dimension)
     }
     count = 0
     while count < len(found):
         count = len(found)
-        for piece in pieces:
-            sums = _sums_in(piece, found, sharding)
-            found.update(root(store.access.source) for store in piece.stores if sums[store.instruction])
+        for kernel in kernels:
+            sums = _sums_in(kernel, found, sharding)
+            found.update(root(store.access.source) for store in kernel.stores if sums[store.instruction])
     while found and (
-        needed := {x for piece in pieces for x in _needed_whole(piece, dimension, found, sharding)}
+        needed := {x for kernel in kernels for x in _needed_whole(kernel, dimension, found, sharding)}
     ):
         found -= needed
     return found
 
 
-def _sums_along(piece: Piece, store: Store, dimension: int) -> bool:
+def _sums_along(kernel: StepKernel, store: Store, dimension: int) -> bool:
     is_sum = isinstance(store, ReduceStore) and store.kind == "sum"
-    return is_sum and dimension in piece.mapped and piece.kinds[piece.mapped[dimension]] is AxisKind.REDUCED
+    return (
+        is_sum and dimension in kernel.mapped and kernel.kinds[kernel.mapped[dimension]] is AxisKind.REDUCED
+    )
 
 
-def _sums_in(piece: Piece, partial: set[Source], sharding: Sharding) -> list[_Sums]:
+def _sums_in(kernel: StepKernel, partial: set[Source], sharding: Sharding) -> list[_Sums]:
     """For each instruction, the buffers among `partial` that its value comes from."""
     sums: list[_Sums] = []
-    for each in piece.instructions:
+    for each in kernel.instructions:
         if isinstance(each, Load):
             sums.append(frozenset({sharding.steps.root(each.access.source)} & partial))
         else:
@@ -60,22 +65,26 @@ def _sums_in(piece: Piece, partial: set[Source], sharding: Sharding) -> list[_Su
     return sums
 
 
-def _needed_whole(piece: Piece, dimension: int, partial: set[Source], sharding: Sharding) -> Iterator[Source]:
-    sums = _sums_in(piece, partial, sharding)
-    zeros = {at for at, each in enumerate(piece.instructions) if _is_zero(each)}
-    is_plain = piece.purpose not in (Purpose.RESIDENT_PRODUCT, Purpose.ATOMIC_ADD) and piece.variable is None
-    for at, each in enumerate(piece.instructions):
-        if dimension in piece.mapped or not is_plain or not _is_linear(each, sums, zeros):
+def _needed_whole(
+    kernel: StepKernel, dimension: int, partial: set[Source], sharding: Sharding
+) -> Iterator[Source]:
+    sums = _sums_in(kernel, partial, sharding)
+    zeros = {at for at, each in enumerate(kernel.instructions) if _is_zero(each)}
+    is_plain = (
+        kernel.purpose not in (Purpose.RESIDENT_PRODUCT, Purpose.ATOMIC_ADD) and kernel.variable is None
+    )
+    for at, each in enumerate(kernel.instructions):
+        if dimension in kernel.mapped or not is_plain or not _is_linear(each, sums, zeros):
             yield from sums[at]
-    for store in piece.stores:
+    for store in kernel.stores:
         target = sharding.steps.root(store.access.source)
         if target not in partial:
             yield from sums[store.instruction]
             continue
-        passes_on = dimension not in piece.mapped and (sums[store.instruction] or store.instruction in zeros)
+        passes_on = dimension not in kernel.mapped and (sums[store.instruction] or store.instruction in zeros)
         is_linear = not isinstance(store, ReduceStore) or store.kind == "sum"
         is_exact = target.dtype in (FLOAT32, FLOAT64)
-        if not (is_plain and is_exact and is_linear and (passes_on or _sums_along(piece, store, dimension))):
+        if not (is_plain and is_exact and is_linear and (passes_on or _sums_along(kernel, store, dimension))):
             yield target
 
 
@@ -98,10 +107,10 @@ def spreading(whole: Buffer, copies: Buffer) -> list[Kernel]:
     count: Size = (copies.shape[0] - 1) * whole.count
     nothing = literal(np.array(-0.0, whole.dtype), 1).repeated((count,), (1,))
     return [
-        kernels.copy(whole.whole(), copies.whole().row(0), whole.origin),
-        kernels.copy(nothing, View(copies, whole.count, (count,), (1,)), whole.origin),
+        make_kernel.copy(whole.whole(), copies.whole().row(0), whole.origin),
+        make_kernel.copy(nothing, View(copies, whole.count, (count,), (1,)), whole.origin),
     ]
 
 
 def summing(whole: Buffer, copies: Buffer) -> Kernel:
-    return kernels.reduce_rows(copies.whole(), whole.whole(), "sum", whole.origin)
+    return make_kernel.reduce_rows(copies.whole(), whole.whole(), "sum", whole.origin)

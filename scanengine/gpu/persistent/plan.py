@@ -1,8 +1,9 @@
 """From a loop to the one kernel that runs it, for a given mesh.
 
-``rows`` gives moving rows buffers of their own, ``sharding`` gives axes to dimensions, and ``partials`` finds
-the sums that can wait. ``costs`` then proposes meshes. For one of them, ``tiers`` promotes buffers,
-``localise`` makes a thread's tasks, ``barriers`` and ``prefetch`` order them, and ``lower`` writes the IR.
+``contraction`` gives moving rows buffers of their own, ``sharding`` gives axes to dimensions, and
+``partials`` finds the sums that can wait. ``costs`` then proposes meshes. For one of them,
+``tiers`` promotes buffers, ``localise`` makes a thread's tasks, ``barriers`` and ``prefetch`` order them,
+and ``lower`` writes the IR.
 """
 
 from __future__ import annotations
@@ -12,20 +13,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from scanengine.gpu.device import Limits
-from scanengine.gpu.kernels import CudaKernel
+from scanengine.gpu.launches import CudaKernel
 from scanengine.gpu.mesh import WARP, Mesh
 from scanengine.gpu.persistent import costs
-from scanengine.gpu.persistent.barriers import Barrier, place_barriers, team_dimensions
+from scanengine.gpu.persistent.barriers import Barrier, group_dimensions, place_barriers
+from scanengine.gpu.persistent.contraction import contract_rows
 from scanengine.gpu.persistent.extents import Extents
 from scanengine.gpu.persistent.layout import Layout
 from scanengine.gpu.persistent.localise import Localised, Range
 from scanengine.gpu.persistent.lower import Report, Schedule, StepsLowering
 from scanengine.gpu.persistent.partials import partial_sums
-from scanengine.gpu.persistent.pieces import Piece, Purpose, rebuilt, with_trips
 from scanengine.gpu.persistent.prefetch import pipeline_for
 from scanengine.gpu.persistent.products import MOST_FRAGMENTS_IN_REGISTERS, ResidentProduct
-from scanengine.gpu.persistent.rows import with_own_rows
 from scanengine.gpu.persistent.sharding import shard
+from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel, rebuilt, with_trips
 from scanengine.gpu.printer import padded_bytes
 from scanengine.graph.dtypes import INDEX
 from scanengine.loopir import ir
@@ -82,7 +83,7 @@ class Planner:
         )
         guards = [each for each in flattened(loop.body) if isinstance(each, Fail)]
         self._report = Report(assigned_in(loop.body), guards, first_guard, loop.stop != 0)
-        self.sharding = shard(with_own_rows(part, extents), extents)
+        self.sharding = shard(contract_rows(part, extents), extents)
         self._partial = [partial_sums(self.sharding, at) for at in range(len(self.sharding.lengths))]
 
     def estimates(self) -> list[costs.Estimate]:
@@ -91,8 +92,8 @@ class Planner:
 
     def plan(self, estimate: costs.Estimate) -> Plan | str:
         """A plan, or why there is none."""
-        layout = Layout(self.sharding.lengths, estimate.divisions, self._extents)
-        mesh, blocks = layout.mesh, math.prod(each.blocks for each in estimate.divisions)
+        layout = Layout(self.sharding.lengths, estimate.partitions, self._extents)
+        mesh, blocks = layout.mesh, math.prod(each.blocks for each in estimate.partitions)
         statements, products = self._with_products(layout)
         room = self._shared_room(blocks, mesh.threads, estimate.has_coupled_blocks)
         local = Localised(self.sharding.of(statements), layout, products, self._partial, room, self._range)
@@ -132,14 +133,14 @@ class Planner:
         share = limits.shared_bytes_per_multiprocessor // neighbours - costs.RESERVED_SHARED_BYTES
         return min(share, limits.shared_bytes) - _EXCHANGE_BYTES * threads
 
-    def _with_products(self, layout: Layout) -> tuple[list[Statement], dict[Piece, ResidentProduct]]:
-        products: dict[Piece, ResidentProduct] = {}
+    def _with_products(self, layout: Layout) -> tuple[list[Statement], dict[StepKernel, ResidentProduct]]:
+        products: dict[StepKernel, ResidentProduct] = {}
 
-        def expanded(piece: Statement) -> list[Statement]:
-            if not (isinstance(piece, Piece) and piece.purpose is Purpose.RESIDENT_PRODUCT):
-                return [piece]
+        def expanded(kernel: Statement) -> list[Statement]:
+            if not (isinstance(kernel, StepKernel) and kernel.purpose is Purpose.RESIDENT_PRODUCT):
+                return [kernel]
             free = MOST_FRAGMENTS_IN_REGISTERS - sum(each.fragments_taken for each in products.values())
-            product = ResidentProduct(piece, layout, self._extents, free)
+            product = ResidentProduct(kernel, layout, self._extents, free)
             products[product.start] = product
             return [product.start, product.finish]
 
@@ -153,8 +154,8 @@ class Planner:
             for each in flattened(statements)
             if isinstance(each, Loop)
         }
-        team = team_dimensions(use for each in local.uses.values() for use in each)
-        return Schedule(statements, work, local.on_chip, pipelines, barriers, team)
+        group = group_dimensions(use for each in local.uses.values() for use in each)
+        return Schedule(statements, work, local.on_chip, pipelines, barriers, group)
 
     def _can_be_resident(self, mesh: Mesh, blocks: int) -> bool:
         limits, each = self._limits, -(-blocks // self._limits.multiprocessors)

@@ -14,8 +14,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from scanengine.gpu.mesh import floor_power, power_of_two
-from scanengine.gpu.persistent.pieces import Piece, pieces_in
-from scanengine.gpu.tasks import Mask, Storing, Task
+from scanengine.gpu.persistent.step_kernels import StepKernel, kernels_in
+from scanengine.gpu.tasks import Mask, Storing, ThreadTask
 from scanengine.graph.sizes import Atom, Size, bounds, leaves
 from scanengine.loopir import ir
 from scanengine.lowering.kernel import Access, AxisKind, Load, Write
@@ -32,22 +32,22 @@ _MOST_STEPS = 16
 
 @dataclass
 class Pipeline:
-    invariants: list[Task] = field(default_factory=list)
-    streams: list[Task] = field(default_factory=list)
+    invariants: list[ThreadTask] = field(default_factory=list)
+    sequences: list[ThreadTask] = field(default_factory=list)
     """Each copies a step's row to the registers at `place`."""
     steps: int = 1
     """Of a chunk."""
     place: ir.Var = field(default_factory=lambda: ir.Var(most=2 * _MOST_STEPS - 1))
 
 
-def registers_of(task: Task) -> Buffer:
-    """Those that an invariant or a stream fills."""
+def registers_of(task: ThreadTask) -> Buffer:
+    """Those that an invariant or a sequence fills."""
     return task.buffers()[-1]
 
 
 def pipeline_for(
     loop: Loop,
-    work: dict[Piece, Task | ir.Call],
+    work: dict[StepKernel, ThreadTask | ir.Call],
     on_chip: set[Source],
     varying: set[Atom],
     is_long: bool,
@@ -58,12 +58,12 @@ def pipeline_for(
     A step that `is_long` gives a load enough time by itself. `share` scales the registers to be taken.
     """
     inside, pipeline = list(flattened(loop.body)), Pipeline()
-    tasks = {x: task for x in pieces_in(loop.body) if isinstance(task := work.get(x), Task)}
+    tasks = {x: task for x in kernels_in(loop.body) if isinstance(task := work.get(x), ThreadTask)}
     written = on_chip.union(store.access.source for task in tasks.values() for store in task.stores)
     varying = varying.union(each.counter for each in inside if isinstance(each, Loop))
     # A branch or a guard may be all that keeps a load within bounds.
-    certain = {piece: task for piece, task in tasks.items() if piece in loop.body}
-    loads = {piece: dict(_loads(task, written, varying, loop)) for piece, task in certain.items()}
+    certain = {kernel: task for kernel, task in tasks.items() if kernel in loop.body}
+    loads = {kernel: dict(_loads(task, written, varying, loop)) for kernel, task in certain.items()}
     candidates = [load for each in loads.values() for load in each.values()]
     may_fail = any(isinstance(each, Fail) for each in inside)
     invariants = [x for x in candidates if not x.moves(loop) and (x.is_constant or not may_fail)]
@@ -82,13 +82,13 @@ def pipeline_for(
         pipeline.steps = min(power_of_two(_CHUNK_WORK // step_work, _MOST_STEPS), floor_power(int(most)))
     for load in rows:
         staged[load] = load.within(load.room(2 * pipeline.steps), pipeline.place.size)
-        pipeline.streams.append(load.copying_to(staged[load]))
-    for piece, task in certain.items():
-        work[piece] = _reading({at: staged[x] for at, x in loads[piece].items() if x in staged}, task)
+        pipeline.sequences.append(load.copying_to(staged[load]))
+    for kernel, task in certain.items():
+        work[kernel] = _reading({at: staged[x] for at, x in loads[kernel].items() if x in staged}, task)
     return pipeline
 
 
-def _reading(staged: Mapping[int, Access], task: Task) -> Task:
+def _reading(staged: Mapping[int, Access], task: ThreadTask) -> ThreadTask:
     """`task`, with the loads at some positions from registers."""
     instructions = list(task.instructions)
     for at, access in staged.items():
@@ -127,13 +127,15 @@ class _Load(NamedTuple):
     def within(self, room: Buffer, row: Size) -> Access:
         return Access(room, row * math.prod(self.shape), row_major(self.shape))
 
-    def copying_to(self, target: Access) -> Task:
+    def copying_to(self, target: Access) -> ThreadTask:
         axes = range(len(self.shape))
         copy = (self.shape, (AxisKind.PARALLEL,) * len(axes), (Load(self.access),), (Write(0, target),), ())
-        return Task(*copy, (Storing(),), dict(self.masks), unrolled=frozenset(axes))
+        return ThreadTask(*copy, (Storing(),), dict(self.masks), unrolled=frozenset(axes))
 
 
-def _loads(task: Task, written: set[Source], varying: set[Atom], loop: Loop) -> Iterator[tuple[int, _Load]]:
+def _loads(
+    task: ThreadTask, written: set[Source], varying: set[Atom], loop: Loop
+) -> Iterator[tuple[int, _Load]]:
     """Those that could be in registers, by position among the instructions."""
     for at, each in enumerate(task.instructions):
         if not isinstance(each, Load) or not isinstance((access := each.access).source, Buffer):

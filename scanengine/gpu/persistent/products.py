@@ -10,7 +10,7 @@ import numpy as np
 from scanengine.gpu.mesh import WARP, floor_power, power_of_two
 from scanengine.gpu.persistent.extents import Extents
 from scanengine.gpu.persistent.layout import Layout
-from scanengine.gpu.persistent.pieces import Piece, Purpose
+from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel
 from scanengine.graph.sizes import Size, less, minimum, product, terms_of, total
 from scanengine.loopir import ir
 from scanengine.lowering.kernel import Access, Load
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsize: int) -> Tiling:
-    """Teams share out the columns until each has one pass of them, and then the depth."""
+    """Subgroups of lanes divide the columns until each has one pass of them, and then the depth."""
     columns, vectors = groups * units, -(-depth * itemsize // FRAGMENT_BYTES)
     if itemsize == 2:
         lanes, height, most_span = WARP, 8 if rows <= 8 else 16, 4
@@ -48,9 +48,9 @@ def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsiz
         most_span = 32 // itemsize
         lanes = floor_power(min(WARP, vectors, threads * most_span // columns))
         height, tiles, chunks = power_of_two(rows, 4), columns, -(-vectors // lanes)
-    teams = threads // lanes
-    parts = min(teams // power_of_two(-(-tiles // most_span), teams), floor_power(chunks))
-    own = -(-tiles // (teams // parts))
+    subgroups = threads // lanes
+    parts = min(subgroups // power_of_two(-(-tiles // most_span), subgroups), floor_power(chunks))
+    own = -(-tiles // (subgroups // parts))
     span = max(power_of_two(own, most_span), 2 if itemsize == 2 else 1)
     # The threads of a warp, which read `units` adjacent sums of each of some rows, meet in no bank.
     pitch = columns + (units - columns) % _BANKS * (units < _BANKS and rows > 1)
@@ -60,18 +60,18 @@ def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsiz
 class ResidentProduct:
     """A block's threads compute sums over parts of the depth together. `finish` adds those up."""
 
-    def __init__(self, piece: Piece, layout: Layout, extents: Extents, fragments_free: int) -> None:
+    def __init__(self, kernel: StepKernel, layout: Layout, extents: Extents, fragments_free: int) -> None:
         """Along each batch axis, a block must have just one position."""
-        mesh, self._weights = layout.mesh, piece.loads()[1]
-        chunks = [extents.most(n) or 0 for n in piece.shape]
+        mesh, self._weights = layout.mesh, kernel.loads()[1]
+        chunks = [extents.most(n) or 0 for n in kernel.shape]
         self._firsts: list[Size] = [0] * len(chunks)
-        for dimension, axis in layout.mapped(piece).items():
-            chunks[axis] = extents.expected(layout.chunk(dimension, piece.shape[axis]))
+        for dimension, axis in layout.mapped(kernel).items():
+            chunks[axis] = extents.expected(layout.chunk(dimension, kernel.shape[axis]))
             self._firsts[axis] = mesh.block_at[dimension] * chunks[axis]
         *batch, rows, groups, units, depth = chunks
         left = [
             minimum(n - first, chunk)
-            for n, first, chunk in zip(piece.shape, self._firsts, chunks, strict=True)
+            for n, first, chunk in zip(kernel.shape, self._firsts, chunks, strict=True)
         ]
         exists = product(less(0, n) for n in left[: len(batch)])
         self._rows, self._units = left[-4] * exists, left[-2] * exists
@@ -82,17 +82,17 @@ class ResidentProduct:
         self.fragments_taken = tiles.fragments * self.is_in_registers
         stride = 1 if self.is_in_registers else mesh.threads
         self._constants = (*tiles[:4], stride, groups, units, depth)
-        origin, [result] = piece.origins[0], piece.stores
+        origin, [result] = kernel.origins[0], kernel.stores
         self.fragments = Buffer(np.dtype("uint32"), (tiles.fragments, stride, _WORDS), "weights", origin)
         self._own = ir.Address(self.fragments, 0 if self.is_in_registers else _WORDS * mesh.given[1].size)
         self.sums = Buffer(result.access.source.dtype, (tiles.parts, rows, tiles.pitch), "sums", origin)
         self._height, self._depth = rows, depth
 
         place = Access(self.sums, 0, (*[0] * len(batch), tiles.pitch, units, 1, rows * tiles.pitch))
-        self.start = replace(piece, stores=(replace(result, access=place),))
+        self.start = replace(kernel, stores=(replace(result, access=place),))
         self.finish = replace(
-            piece,
-            shape=(*piece.shape[:-1], tiles.parts),
+            kernel,
+            shape=(*kernel.shape[:-1], tiles.parts),
             instructions=(Load(place),),
             stores=(replace(result, instruction=0),),
             purpose=Purpose.WORK,

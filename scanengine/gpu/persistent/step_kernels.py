@@ -26,7 +26,7 @@ class Purpose(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Piece(Kernel):
+class StepKernel(Kernel):
     purpose: Purpose = Purpose.WORK
     mapped: Mapping[int, int] = field(default_factory=dict)
     """The axis that each of some dimensions has. Along any other, every thread has all the work to do."""
@@ -34,14 +34,16 @@ class Piece(Kernel):
     """The one of the program's that takes the value of the first instruction."""
 
     @staticmethod
-    def of(kernel: Kernel, purpose: Purpose = Purpose.WORK) -> Piece:
-        return Piece(kernel.shape, kernel.kinds, kernel.instructions, kernel.stores, kernel.origins, purpose)
+    def of(kernel: Kernel, purpose: Purpose = Purpose.WORK) -> StepKernel:
+        return StepKernel(
+            kernel.shape, kernel.kinds, kernel.instructions, kernel.stores, kernel.origins, purpose
+        )
 
     def loads(self) -> list[Access]:
         accesses = (each.access for each in self.instructions if isinstance(each, Load))
         return [access for access in accesses if isinstance(access.source, Buffer)]
 
-    def split(self, axis: int, outer: Size, inner: Size) -> Piece:
+    def split(self, axis: int, outer: Size, inner: Size) -> StepKernel:
         """With `axis` as two. It must not be mapped."""
 
         def in_two(access: Access) -> Access:
@@ -56,8 +58,8 @@ class Piece(Kernel):
         )
 
 
-def pieces_in(statements: Sequence[Statement]) -> list[Piece]:
-    return [each for each in flattened(statements) if isinstance(each, Piece)]
+def kernels_in(statements: Sequence[Statement]) -> list[StepKernel]:
+    return [each for each in flattened(statements) if isinstance(each, StepKernel)]
 
 
 def rebuilt(
@@ -68,8 +70,10 @@ def rebuilt(
     return [new for statement in bodies for new in change(statement)]
 
 
-def with_pieces(statements: Sequence[Statement], change: Callable[[Piece], Piece]) -> list[Statement]:
-    return rebuilt(statements, lambda each: [change(each) if isinstance(each, Piece) else each])
+def with_kernels(
+    statements: Sequence[Statement], change: Callable[[StepKernel], StepKernel]
+) -> list[Statement]:
+    return rebuilt(statements, lambda each: [change(each) if isinstance(each, StepKernel) else each])
 
 
 def with_trips(

@@ -1,4 +1,4 @@
-"""Giving each row that a loop moves through a buffer of its own, whose addresses are those of every step.
+"""Array contraction: each row that a loop moves through gets a buffer, with the same addresses at every step.
 
 A state becomes two, the one that a step finds and the one that it leaves, with copies between them and at
 the ends of the loop. Whatever is then not put on chip goes back to its row, its *home*, and those copies go.
@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from scanengine.gpu.persistent.extents import Extents
-from scanengine.gpu.persistent.pieces import Piece, Purpose, pieces_in, rebuilt, with_pieces
+from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel, kernels_in, rebuilt, with_kernels
 from scanengine.gpu.tasks import with_atomic_adds
 from scanengine.graph.sizes import Atom, Size, Substitution, at_most, leaves, product
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, Load, adds_to_memory
 from scanengine.lowering.program import Carried, If, Loop, Product, Read, Reserve, Statement, flattened
 from scanengine.lowering.views import Buffer, Source, Variable, View
@@ -34,7 +34,7 @@ class Home(NamedTuple):
 
 
 @dataclass
-class Steps:
+class Contracted:
     """Some steps of a loop, with the copies before and after them."""
 
     statements: Sequence[Statement] = ()
@@ -57,26 +57,26 @@ class Steps:
         )
 
 
-def with_own_rows(loop: Loop, extents: Extents) -> Steps:
+def contract_rows(loop: Loop, extents: Extents) -> Contracted:
     """The size of each buffer that a step reserves must have a fixed bound."""
-    steps = Steps()
+    steps = Contracted()
     rooms: dict[Source, Buffer] = {}
     for each in flattened(loop.body):
         if isinstance(each, Reserve):
             shape = tuple(extents.fixed_bound(size) or 0 for size in each.buffer.shape)
             rooms[each.buffer] = replace(each.buffer, shape=shape, address=Variable())
     [loop] = [
-        x for x in rebuilt([loop], lambda each: _as_pieces(each, rooms, extents)) if isinstance(x, Loop)
+        x for x in rebuilt([loop], lambda each: _as_kernels(each, rooms, extents)) if isinstance(x, Loop)
     ]
     steps.reserved = list(rooms.values())
     steps.scratch = dict.fromkeys(steps.reserved, loop.counter)
-    steps.statements = _Splitter(steps, extents, pieces_in(loop.body)).around(loop, is_outermost=True)
+    steps.statements = _Splitter(steps, extents, kernels_in(loop.body)).around(loop, is_outermost=True)
     for home in steps.homes.values():
         steps.scratch.pop(home.row.buffer, None)
     return steps
 
 
-def _as_pieces(statement: Statement, rooms: Mapping[Source, Buffer], extents: Extents) -> list[Statement]:
+def _as_kernels(statement: Statement, rooms: Mapping[Source, Buffer], extents: Extents) -> list[Statement]:
     def moved(view: View) -> View:
         return replace(view, source=rooms.get(view.source, view.source))
 
@@ -87,31 +87,35 @@ def _as_pieces(statement: Statement, rooms: Mapping[Source, Buffer], extents: Ex
             carried = [x._replace(before=moved(x.before), after=moved(x.after)) for x in statement.carried]
             return [replace(statement, carried=carried, stacked=[*map(moved, statement.stacked)])]
         case Read(variable, view):
-            piece = Piece((), (), (Load(Access(view.source, view.offset, ())),), (), (), variable=variable)
+            kernel = StepKernel(
+                (), (), (Load(Access(view.source, view.offset, ())),), (), (), variable=variable
+            )
         case Product():
-            piece = Piece.of(kernels.of_product(statement), Purpose.PRODUCT)
+            kernel = StepKernel.of(make_kernel.of_product(statement), Purpose.PRODUCT)
         case Kernel():
             atomic = with_atomic_adds(statement)
             is_many = extents.expected(statement.extent(AxisKind.SERIAL)) > _FEW_INDICES
-            piece = Piece.of(atomic, Purpose.ATOMIC_ADD) if atomic and is_many else Piece.of(statement)
+            kernel = (
+                StepKernel.of(atomic, Purpose.ATOMIC_ADD) if atomic and is_many else StepKernel.of(statement)
+            )
         case _:
             return [statement]
-    return [piece.with_accesses(lambda x: replace(x, source=rooms[x.source]) if x.source in rooms else x)]
+    return [kernel.with_accesses(lambda x: replace(x, source=rooms[x.source]) if x.source in rooms else x)]
 
 
 class _Splitter:
-    def __init__(self, steps: Steps, extents: Extents, pieces: Sequence[Piece]) -> None:
+    def __init__(self, steps: Contracted, extents: Extents, kernels: Sequence[StepKernel]) -> None:
         self._steps, self._extents = steps, extents
-        self._largest = max((extents.expected(product(each.shape)) for each in pieces), default=1)
+        self._largest = max((extents.expected(product(each.shape)) for each in kernels), default=1)
 
     def around(self, loop: Loop, *, is_outermost: bool) -> list[Statement]:
         """`loop` on buffers for its rows, between the copies that it then needs."""
         self._steps.scratch |= dict.fromkeys(loop.scratch, loop.counter)
         accesses: dict[Source, set[Access]] = {}
         read: set[Access] = set()
-        for piece in pieces_in(loop.body):
-            read.update(piece.loads(), (store.access for store in piece.stores if adds_to_memory(store)))
-            for access in piece.accesses():
+        for kernel in kernels_in(loop.body):
+            read.update(kernel.loads(), (store.access for store in kernel.stores if adds_to_memory(store)))
+            for access in kernel.accesses():
                 accesses.setdefault(access.source, set()).add(access)
         moves: dict[Access, Access] = {}
         for row in loop.stacked:
@@ -128,7 +132,7 @@ class _Splitter:
                 continue
             if sides := self._sides(state, uses, loop):
                 moves |= self._split(state, sides, loop, entry, ending, leaving)
-        body = with_pieces(loop.body, lambda piece: piece.with_accesses(lambda x: moves.get(x, x)))
+        body = with_kernels(loop.body, lambda kernel: kernel.with_accesses(lambda x: moves.get(x, x)))
         return [*entry, replace(loop, body=[*self._inside(body), *ending]), *leaving]
 
     def _inside(self, statements: Sequence[Statement]) -> list[Statement]:
@@ -181,8 +185,8 @@ class _Splitter:
         ending: list[Statement],
         leaving: list[Statement],
     ) -> dict[Access, Access]:
-        def copy(source: View, target: View, purpose: Purpose) -> Piece:
-            return Piece.of(kernels.copy(source, target, loop.origin), purpose)
+        def copy(source: View, target: View, purpose: Purpose) -> StepKernel:
+            return StepKernel.of(make_kernel.copy(source, target, loop.origin), purpose)
 
         def at(done: Size) -> View:
             return replace(

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from scanengine.gpu.allreduce import Allreduce
 from scanengine.gpu.mesh import WARP, Dimension, Mesh, power_of_two, unravel
-from scanengine.gpu.tasks import Mask, Storing, Task, lower_task, with_atomic_adds
+from scanengine.gpu.tasks import Mask, Storing, ThreadTask, lower_task, with_atomic_adds
 from scanengine.graph.dtypes import FLOAT16, compute_dtype
 from scanengine.graph.sizes import Size, at_most, bounds, ceil_divide, less, maximum, minimum, product, total
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder
 from scanengine.loopir.walk import Copier
-from scanengine.lowering import kernels
+from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, ReduceStore
 from scanengine.lowering.program import Loop, Product
 from scanengine.lowering.views import Buffer, Variable, View, row_major
@@ -68,7 +68,7 @@ class Clock(NamedTuple):
 def cuda_kernel(work: Kernel | Product) -> CudaKernel:
     if isinstance(work, Product) and work.result.shape[-2] != 1:  # or a tile would be nearly all padding
         return _tiled(work)
-    kernel = kernels.of_product(work) if isinstance(work, Product) else work
+    kernel = make_kernel.of_product(work) if isinstance(work, Product) else work
     atomic = with_atomic_adds(kernel)
     return _pointwise((atomic or kernel).normalised(), is_atomic=atomic is not None)
 
@@ -138,7 +138,7 @@ def _pointwise(kernel: Kernel, *, is_atomic: bool = False, parts: _Parts | None 
         for store in kernel.stores
     )
     local = kernel.with_accesses(own)
-    task = Task(
+    task = ThreadTask(
         tuple(shape),
         local.kinds,
         local.instructions,
@@ -195,7 +195,7 @@ def in_two_stages(kernel: Kernel) -> TwoStages:
         return replace(kernel, stores=tuple(stores))
 
     rest = [
-        kernels.reduce_rows(
+        make_kernel.reduce_rows(
             buffer.whole(), View(x.access.source, x.access.offset, shape, x.access.strides), x.kind, origin
         )
         for x, buffer in partials.items()

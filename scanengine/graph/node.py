@@ -224,7 +224,8 @@ class Scalar(Atom):
 
 def scalars_in(sizes: Iterable[Size]) -> tuple[Value, ...]:
     """The values that must be computed before `sizes` are known."""
-    return tuple(leaf.value for leaf in leaves(sizes) if isinstance(leaf, Scalar))
+    found = leaves(sizes)
+    return tuple([leaf.value for leaf in found if isinstance(leaf, Scalar)]) if found else ()
 
 
 def varies(sizes: Iterable[Size], scope: Scope) -> bool:

@@ -128,7 +128,7 @@ class Origin:
         return f"{os.path.basename(self.frame.filename)}:{self.frame.line}"
 
     def differentiated(self) -> Origin:
-        return replace(self, backward=True)
+        return Origin(self.calls, self.by_method, True, self.entry)
 
     @property
     def user_calls(self) -> tuple[Call | Frame, ...]:

@@ -7,16 +7,19 @@ describes shapes, strides, loop bounds and the conditions that the shape checker
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 Size: TypeAlias = "int | Polynomial"
 Shape: TypeAlias = "tuple[Size, ...]"
 Bounds: TypeAlias = tuple[float, float]
+
+_Constructor = TypeVar("_Constructor", bound=Callable[..., "Size"])
 
 _serials = itertools.count()
 
@@ -24,16 +27,14 @@ _serials = itertools.count()
 class Atom:
     """An integer that polynomial arithmetic cannot take apart. Atoms compare by identity."""
 
-    __slots__ = ("__weakref__", "bounds", "leaves", "serial")
+    __slots__ = ("__weakref__", "bounds", "leaves", "serial", "size")
 
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
         self.serial = next(_serials)
         self.leaves: tuple[Atom, ...] = (self,)
-
-    @property
-    def size(self) -> Polynomial:
-        return Polynomial((((self,), 1),))
+        self.size = Polynomial((((self,), 1),))
+        """Always the same object, so that shapes compare by identity where they can."""
 
 
 class Dim(Atom):
@@ -70,11 +71,13 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Polynomial:
     """A sum of integer multiples of products of atoms, with at least one atom."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "span", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
         self._hash = hash(terms)
+        self.span: Bounds | None = None
+        """Its `bounds`, once they have been asked for."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -85,6 +88,8 @@ class Polynomial:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int):
             return _collect((*self.terms, *terms_of(other)))
+        if not other:
+            return self
         terms, (monomial, constant) = self.terms, self.terms[-1]  # a constant term is the last
         if not monomial:
             terms, other = terms[:-1], other + constant
@@ -92,6 +97,8 @@ class Polynomial:
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return Polynomial(tuple((monomial, n * other) for monomial, n in self.terms)) if other else 0
         return _collect(
             (tuple(sorted(left + right, key=_by_serial)), a * b)
@@ -168,22 +175,30 @@ def leaves(sizes: Iterable[Size]) -> tuple[Atom, ...]:
             for monomial, _ in size.terms:
                 for atom in monomial:
                     found += atom.leaves
-    return tuple(dict.fromkeys(found))
+    return tuple(dict.fromkeys(found) if len(found) > 1 else found)
 
 
 def as_atom(size: Size) -> Atom | None:
     """The atom that `size` is, if it is just one."""
-    match terms_of(size):
-        case [((atom,), 1)]:
-            return atom
-    return None
+    if isinstance(size, int) or len(size.terms) > 1:
+        return None
+    [(monomial, factor)] = size.terms
+    return monomial[0] if factor == len(monomial) == 1 else None
 
 
 def bounds(size: Size) -> Bounds:
     """The least and the most that `size` can be."""
+    if isinstance(size, int):
+        return size, size
+    if size.span is None:
+        size.span = _bounds_of_terms(size)
+    return size.span
+
+
+def _bounds_of_terms(size: Polynomial) -> Bounds:
     low: float = 0
     high: float = 0
-    for monomial, coefficient in terms_of(size):
+    for monomial, coefficient in size.terms:
         span: Bounds = (coefficient, coefficient)
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
@@ -196,11 +211,17 @@ def at_most(a: Size, b: Size) -> bool:
     """Whether ``a <= b`` is certain."""
     if isinstance(a, int) and isinstance(b, int):
         return a <= b
-    if bounds(b - a)[0] >= 0:
+    if _is_gap_natural(a, b):
         return True
     # One level of min and max is enough for a clamped bound, and keeps the cost fixed.
     smaller, larger = _arguments_of("min", a), _arguments_of("max", b)
-    return any(bounds(y - x)[0] >= 0 for x in (a, *smaller) for y in (b, *larger))
+    return bool(smaller or larger) and any(_is_gap_natural(x, y) for x in (a, *smaller) for y in (b, *larger))
+
+
+def _is_gap_natural(a: Size, b: Size) -> bool:
+    if isinstance(a, int) or isinstance(b, int):  # so no terms cancel
+        return bounds(a)[1] <= bounds(b)[0]
+    return bounds(b - a)[0] >= 0
 
 
 def _arguments_of(kind: str, size: Size) -> Shape:
@@ -218,6 +239,22 @@ def _formula(kind: str, arguments: Iterable[Size], span: Bounds) -> Size:
     return atom.size
 
 
+def _remembering(construct: _Constructor) -> _Constructor:
+    """While a formula lives, asking for it again skips the attempts to decide it."""
+    made: weakref.WeakValueDictionary[Shape, Formula] = weakref.WeakValueDictionary()
+
+    @functools.wraps(construct)
+    def remembered(*arguments: Size) -> Size:
+        if known := made.get(arguments):
+            return known.size
+        result = construct(*arguments)
+        if isinstance(atom := as_atom(result), Formula) and set(atom.arguments) == set(arguments):
+            made[arguments] = atom
+        return result
+
+    return cast(_Constructor, remembered)
+
+
 def _in_order(sizes: Iterable[Size]) -> list[Size]:
     def key(size: Size) -> list[Any]:
         return [([atom.serial for atom in monomial], factor) for monomial, factor in terms_of(size)]
@@ -225,6 +262,7 @@ def _in_order(sizes: Iterable[Size]) -> list[Size]:
     return sorted(sizes, key=key)
 
 
+@_remembering
 def minimum(a: Size, b: Size) -> Size:
     if at_most(a, b):
         return a
@@ -234,6 +272,7 @@ def minimum(a: Size, b: Size) -> Size:
     return _formula("min", _in_order((a, b)), (min(lows), min(highs)))
 
 
+@_remembering
 def maximum(a: Size, b: Size) -> Size:
     if at_most(a, b):
         return b
@@ -282,12 +321,14 @@ def ceil_divide(a: Size, b: Size) -> Size:
     return floor_divide(a + b - 1, b)
 
 
+@_remembering
 def less(a: Size, b: Size) -> Size:
     if at_most(b, a):
         return 0
     return 1 if at_most(a + 1, b) else _formula("less", (a, b), (0, 1))
 
 
+@_remembering
 def differ(a: Size, b: Size) -> Size:
     if a == b:
         return 0
@@ -304,6 +345,7 @@ def select(condition: Size, a: Size, b: Size) -> Size:
     return _formula("select", (condition, a, b), (min(lows), max(highs)))
 
 
+@_remembering
 def stretched(a: Size, b: Size) -> Size:
     """1 where an axis of `a` must be repeated to reach `b`: `a` is 1 and `b` is not."""
     if a == b or b == 1 or differ(a, 1) == 1:
@@ -374,10 +416,10 @@ class Substitution:
     def __call__(self, size: Size) -> Size:
         if isinstance(size, int):
             return size
-        if size not in self._sizes:
+        if (result := self._sizes.get(size)) is None:
             terms = (factor * product(map(self._atom, monomial)) for monomial, factor in size.terms)
-            self._sizes[size] = total(terms)
-        return self._sizes[size]
+            result = self._sizes[size] = total(terms)
+        return result
 
     def shape(self, shape: Iterable[Size]) -> Shape:
         return tuple(map(self, shape))
@@ -407,7 +449,7 @@ class Substitution:
 def formulas_in(sizes: Iterable[Size], skip: Callable[[Atom], bool] = lambda atom: False) -> list[Formula]:
     """Every formula that `sizes` contain, each after those that it contains itself."""
     found: set[Formula] = set()
-    pending = [atom for size in sizes for atom in atoms(size)]
+    pending = [atom for size in set(sizes) for atom in atoms(size)]
     while pending:
         atom = pending.pop()
         if isinstance(atom, Formula) and atom not in found and not skip(atom):

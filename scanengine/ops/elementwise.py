@@ -129,7 +129,7 @@ def _is_simple(size: Size) -> bool:
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
     """The shape of an elementwise result. Of sizes that are trusted to agree, a known one wins."""
-    if all(shape == shapes[0] for shape in shapes):
+    if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     result: list[Size] = []
     for column in zip(*shapes, strict=True):
@@ -151,7 +151,7 @@ def elementwise(function: str, *operands: Value | float) -> Value:
     values = [x for x in operands[function == "where" :] if isinstance(x, Value)]
     dtype = values[0].dtype
     inputs = [x if isinstance(x, Value) else constant(x, dtype) for x in operands]
-    ndim = max(x.ndim for x in inputs)
+    ndim = max([len(x.shape) for x in inputs])
     op = Elementwise(function, BOOL if FUNCTIONS[function].is_predicate else dtype)
     return apply(op, [with_rank(x, ndim) for x in inputs])
 

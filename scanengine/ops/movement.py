@@ -142,7 +142,8 @@ def move_axes(x: Value, source: Sequence[int], start: int) -> Value:
 
 def with_rank(x: Value, ndim: int) -> Value:
     """`x` with leading axes of length 1, up to `ndim` in all."""
-    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+    missing = ndim - len(x.shape)
+    return reshape(x, (1,) * missing + x.shape) if missing > 0 else x
 
 
 def broadcast(x: Value, shape: Iterable[Size], flags: Iterable[Size] | None = None) -> Value:

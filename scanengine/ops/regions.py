@@ -48,6 +48,11 @@ class Regions:
         self._predicates = {root.node: ALWAYS for root in roots if is_inside(root.node)}
         self._known_at: dict[Predicate, int] = {}
         self._tested: set[Path] = set()
+        if not any(isinstance(node.op, Cond | Scan) for node in self.order):
+            self._predicates = dict.fromkeys(self.order, ALWAYS)
+            read = (x for node in reversed(self.order) for x in node.operands)
+            self.outside.update((x, ALWAYS) for x in read if x.node not in self._positions)
+            return
         for node in reversed(self.order):
             self._predicates[node] = self._settled(self._predicates.get(node, NEVER), node)
             for operand, needed in self.reads(node):

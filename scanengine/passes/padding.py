@@ -6,17 +6,16 @@ from scanengine.graph.node import Node, Value
 from scanengine.graph.sizes import Size, minimum
 from scanengine.ops.movement import full, uniform_value
 from scanengine.ops.slices import SetSlice, Span, concatenate, window_of
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import Roots, Target, rewrite_ops
 
 
 def pad_by_concatenation(roots: Roots, target: Target) -> Roots:
     """It comes late, because `simplify` and `sum_after_loops` know a gradient's padding as a `SetSlice`."""
-    return rewrite(roots, _pad)
+    return rewrite_ops(roots, lambda op: isinstance(op, SetSlice), _pad)
 
 
 def _pad(node: Node) -> Value | None:
-    if not isinstance(node.op, SetSlice):
-        return None
+    assert isinstance(node.op, SetSlice)
     (base, part), window = node.inputs, window_of(node)
     number = uniform_value(base)
     axes = [axis for axis, span in enumerate(window) if span != Span(0, base.shape[axis])]

@@ -9,7 +9,7 @@ from scanengine.ops.elementwise import multiply
 from scanengine.ops.movement import Transpose, broadcast, reshape, swap_last
 from scanengine.ops.product import MatMul, matmul
 from scanengine.ops.reduce import reduce
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import Roots, Target, has_loops, rewrite
 
 _TINY = 512
 """A product of at most so many multiplications is not worth a call."""
@@ -29,7 +29,7 @@ def orient_products(roots: Roots, target: Target) -> Roots:
             return swap_last(matmul(*(swap_last(x) for x in node.inputs[::-1])))
         return None
 
-    return rewrite(roots, orient)
+    return rewrite(roots, orient) if has_loops(roots) else roots
 
 
 def _is_transposed(x: Value) -> bool:

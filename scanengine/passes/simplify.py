@@ -40,8 +40,10 @@ def simplify(roots: Roots, target: Target) -> Roots:
     def rule(node: Node) -> Value | Sequence[Value] | None:
         if len(node.outputs) > 1:
             return known.setdefault((node.op, node.inputs, node.sizes), node.outputs[0]).node.outputs
-        value = node.outputs[0]
-        return merged(_fold(value) or simplify_arithmetic(value) or simplify_movement(value) or value, 3)
+        # It is known first, so a rule that merely builds it again finds it, and its readers need no copies.
+        first = merged(value := node.outputs[0], 3)
+        simpler = _fold(value) or simplify_arithmetic(value) or simplify_movement(value)
+        return merged(simpler, 3) if simpler else first
 
     return rewrite(roots, rule)
 

@@ -16,7 +16,7 @@ from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import Reshape, is_filled_with
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import SetSlice
-from scanengine.passes.rewrite import Rewriter, Roots, Target, rewrite
+from scanengine.passes.rewrite import Rewriter, Roots, Target, rewrite_ops
 
 _FEW_TERMS = 1 << 13
 """So many equal terms drift by about 1e-4."""
@@ -38,12 +38,12 @@ def widen_totals(roots: Roots, target: Target) -> Roots:
 
 def widen_scatters(roots: Roots, target: Target) -> Roots:
     """The same for the gradient of one lookup of many indices. Their number decides, at run time."""
-    return rewrite(roots, _widened_scatter)
+    return rewrite_ops(roots, lambda op: isinstance(op, Scatter) and op.is_gradient, _widened_scatter)
 
 
 def _widened_scatter(node: Node) -> Value | None:
     [result, *_] = node.outputs
-    if not (isinstance(node.op, Scatter) and node.op.is_gradient and result.dtype == FLOAT32):
+    if result.dtype != FLOAT32:
         return None
     base, part, *indices = node.inputs
     count = product(base.shape)

@@ -153,8 +153,9 @@ def _check_closed(written: Written, on_unused_input: str) -> None:
                 "is needed but is not among the inputs"
             )
     bound = set(leaves(size for value in written.inputs for size in value.shape))
-    for node in ancestors(written.roots, bodies=True):
-        if any(isinstance(leaf, Dim) and leaf not in bound for leaf in leaves(node.sizes)):
+    needing = {node.sizes: node for node in reversed(ancestors(written.roots, bodies=True))}
+    for sizes, node in sorted(needing.items(), key=lambda item: item[1].serial):
+        if any(isinstance(leaf, Dim) and leaf not in bound for leaf in leaves(sizes)):
             raise MissingInputError(f"no input gives a size that is needed at {node.origin.where()}")
     used = set(nodes)
     for position, value in enumerate(written.arguments):

@@ -16,12 +16,16 @@ from scanengine.graph.sizes import Atom, Size, leaves
 from scanengine.ops.annotations import Annotation, inputs_read
 from scanengine.ops.control import Guard, cond, first_token
 from scanengine.ops.leaves import parameter
+from scanengine.ops.movement import Assume, Broadcast, Reshape
 from scanengine.ops.predicates import ALWAYS, Flags, Predicate
+from scanengine.ops.reduce import Reduce
 from scanengine.ops.regions import eager_reads, regions_of
 from scanengine.ops.scan import Carry, Scan
 from scanengine.shapecheck.faults import Failure, axes_in_question
 from scanengine.shapecheck.provenance import Provenance, sizes_quoted
 from scanengine.shapecheck.sites import Site
+
+_MAY_BE_IDLE = (Assume, Broadcast, Reduce, Reshape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +80,8 @@ class _Guarding(Rebuilder):
     def visit(self, node: Node) -> Sequence[Value | None]:
         if isinstance(node.op, Annotation):
             return self.values(inputs_read(node))
+        if type(node.op) in _MAY_BE_IDLE and (same := self._unchanged_source(node)):
+            return [same]
         if not isinstance(node.op, Scan):
             return super().visit(node)
         loop = node.op.rebuilt(self)
@@ -89,11 +95,19 @@ class _Guarding(Rebuilder):
         )
         return results
 
+    def _unchanged_source(self, node: Node) -> Value | None:
+        """Most broadcasts and their gradients are for a size that might have been 1, and now is not."""
+        x, shape = self.value(node.inputs[0]), self.sizes(node.outputs[0].shape)
+        if x.shape != shape and isinstance(node.op, Reshape) and type(x.op) is Reshape:
+            x = x.inputs[0]
+        return x if x.shape == shape else None
+
     def chain(self, token: Value, loop: Scan | None, roots: Sequence[Value]) -> Value:
         """Pass `token` through the guards of one block, and through its loops that have guards."""
-        regions = regions_of(roots, loop.scope if loop else None, eager_reads)
         links = [self._guard(site) for site in self._sites[loop] if self._computed([site.broken]) != (0,)]
-        links += [self._join(node, regions[node]) for node in regions.order if node in self._loop_tokens]
+        if self._loop_tokens:
+            regions = regions_of(roots, loop.scope if loop else None, eager_reads)
+            links += [self._join(node, regions[node]) for node in regions.order if node in self._loop_tokens]
         # A branch's checks wait for its condition, which may have been written after them.
         links.sort(key=lambda link: (max([link[0], *(x.node.serial for x in link[1].operands)]), link[0]))
         flags = Flags(lambda x: self.value(x) if isinstance(x, Value) else self._computed([x])[0])

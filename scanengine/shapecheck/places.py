@@ -6,6 +6,7 @@ reached there, and outside the loop only as far as something else needs it.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -47,11 +48,12 @@ class Places:
 
         whole = Regions(roots, inside.__contains__, self._loop_reads)
         direct = Regions(roots, inside.__contains__, without_steps) if branching else whole
+        under = functools.cache(lambda predicate: Place(outer.loops, (*outer.predicates, predicate)))
         for node in nodes:
-            here = Place(outer.loops, (*outer.predicates, whole[node]))
+            here = under(whole[node])
             is_own = not outer.loops or outer.loops[-1].owns(node.outputs[0])
-            if direct[node] != NEVER:
-                self._reached[node].append(Place(outer.loops, (*outer.predicates, direct[node])))
+            if (when := direct[node]) != NEVER:
+                self._reached[node].append(under(when))
             if is_own:
                 self.computed[node] = here
             if is_own and isinstance(loop := node.op, Scan):

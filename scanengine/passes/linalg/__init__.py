@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from scanengine.graph.node import Node, Value
 from scanengine.graph.walk import ancestors
-from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
+from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, OfMatrices, Solve, SolveTriangular
 from scanengine.ops.movement import zeros_like
 from scanengine.ops.scan import Scan
 from scanengine.passes.linalg.looped import Looped
 from scanengine.passes.linalg.unrolled import Unrolled
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import Roots, Target, rewrite_ops
 
 MAX_UNROLLED = 6
 """The most rows to unroll. The code of a factorisation grows with their cube."""
@@ -27,8 +27,6 @@ def expand_linalg(roots: Roots, target: Target) -> Roots:
     recurrences = {loop.scope for loop in loops if loop.carries}  # `hoist` makes a batch of any other
 
     def expand(node: Node) -> Value | None:
-        if not isinstance(node.op, LU | Cholesky | LogAbsDet | Solve | SolveTriangular):
-            return None
         n = node.inputs[0].shape[-1]
         if n == 0:
             return zeros_like(node.outputs[0])
@@ -48,4 +46,4 @@ def expand_linalg(roots: Roots, target: Target) -> Roots:
                 return form.solve_triangular(lower, b, transposed)
         raise AssertionError(f"{node.op.label} has {len(node.inputs)} inputs")
 
-    return rewrite(roots, expand)
+    return rewrite_ops(roots, lambda op: isinstance(op, OfMatrices), expand)

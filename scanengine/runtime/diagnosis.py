@@ -66,13 +66,13 @@ class Diagnosis:
         latest: Fault | None = fault
         while latest and latest.check.site.loops:
             rival = latest.check.failure(latest.facts, dims)
-            if rival.steps[0] < failure.steps[0]:
+            if rival.steps[:1] < failure.steps[:1]:  # under `vmap` alone there is no step
                 site, failure = latest.check.site, rival
             unknowable |= self.phases.downstream(latest.check.site.loops[0].parameters())
             rivals = [
                 x for x in rivals if x.serial > latest.check.site.serial and unknowable.isdisjoint(x.deciders)
             ]
-            can_win = failure.steps[0] > 0 and any(each.loops for each in rivals)
+            can_win = failure.steps[:1] > (0,) and any(each.loops for each in rivals)
             host = host_backend(self.backend)
             latest = self._first_fault(rivals, unknowable, host, arrays, dims) if can_win else None
         return self._error(failure, site, arrays)

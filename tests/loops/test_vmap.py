@@ -167,6 +167,13 @@ def test_a_fault_keeps_its_phase_line_and_step_and_names_the_member(dtype, phase
     assert "table[at" in error.origin[-1].line and "index 7" in str(error)
 
 
+@pytest.mark.parametrize("take", [lambda row, at: row[at], lambda row, k: T.top_k(row, k).values.sum()])
+def test_a_fault_outside_any_step_names_the_member(take, device):
+    with pytest.raises(se.ShapeError, match="member 1 of 3 in the vmap") as caught:
+        se.jit(se.vmap(take))(np.ones((3, 5)), np.array([1, 9, 3]))
+    assert (caught.value.phase, caught.value.step, caught.value.members) == ("preflight", None, (1,))
+
+
 def test_what_has_no_batched_form_stays_a_loop():
     def build(x, sizes):
         return [se.vmap(lambda x, n: T.linalg.slogdet(x[:n, :n])[1])(x, sizes)]

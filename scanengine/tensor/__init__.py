@@ -87,7 +87,7 @@ from scanengine.tensor._indexing import inc_subtensor, set_subtensor
 from scanengine.tensor._inputs import matrix, scalar, tensor, tensor3, tensor4, tensor5, vector
 from scanengine.tensor._matrices import diag, diagonal, eye, kron, trace, tril, triu
 from scanengine.tensor._missing import isclose, nan_to_num, nanmean, nansum
-from scanengine.tensor._order import argsort, interp, searchsorted, sort, top_k
+from scanengine.tensor._order import TopKResult, argsort, interp, searchsorted, sort, top_k
 from scanengine.tensor._parts import diff, specify_indices, split, take, take_along_axis
 from scanengine.tensor._products import dot, matmul, outer, tensordot
 from scanengine.tensor._reductions import (
@@ -178,6 +178,7 @@ true_divide = divide
 
 __all__ = [
     "TensorVariable",
+    "TopKResult",
     "abs",
     "absolute",
     "add",

@@ -140,7 +140,7 @@ def asarray(x: TensorLike, dtype: Any = None) -> TensorVariable:
     return as_tensor(x, dtype=dtype)
 
 
-def array(x: TensorLike, dtype: Any = None) -> TensorVariable:
+def array(x: TensorLike, dtype: Any = None, *, copy: bool | None = True) -> TensorVariable:
     """`asarray`. A variable never changes, so it needs no copy."""
     return as_tensor(x, dtype=dtype)
 

@@ -34,9 +34,15 @@ def isclose(
 
 
 def nan_to_num(
-    x: TensorLike, *, nan: TensorLike = 0.0, posinf: TensorLike = None, neginf: TensorLike = None
+    x: TensorLike,
+    copy: bool = True,
+    nan: TensorLike = 0.0,
+    posinf: TensorLike = None,
+    neginf: TensorLike = None,
 ) -> TensorVariable:
     """`x` with numbers in place of NaN and the infinities, for which the default is the dtype's extremes."""
+    if not copy:
+        raise ValueError("a variable cannot be changed, so nan_to_num always gives a copy")
     x = operand(x)
     if not x._value.is_float:
         return positive(x)

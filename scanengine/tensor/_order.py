@@ -67,6 +67,9 @@ class TopKResult(NamedTuple):
     indices: TensorVariable
 
 
+TopKResult.__module__ = "scanengine.tensor"  # the path that pickles keep
+
+
 @hints_keywords
 def top_k(x: TensorLike, k: Any, axis: int = -1) -> TopKResult:
     """The `k` greatest elements along `axis`, greatest first, and their positions.

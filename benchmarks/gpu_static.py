@@ -22,10 +22,10 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from benchmarks.gpu_cards import CARDS
 from benchmarks.gpu_cells import TABLE, Cell, cells_named
 from benchmarks.gpu_offline import Launches, OfflineDevice, dry_run
 from benchmarks.sass import Counts, Kernel
-from tests.gpu.cards import CARDS
 
 STEPS = 2048
 _STEPS_MARK = re.compile(r"/\* (\d+) step\(s\) \*/")

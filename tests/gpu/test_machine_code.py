@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import scanengine as se
+from benchmarks.gpu_cards import CARDS, H100
 from benchmarks.gpu_cells import NAMES, Cell
 from benchmarks.gpu_offline import OfflineDevice, dry_run
 from benchmarks.gpu_static import report_on
 from benchmarks.sass import Kernel, disassemble
 from scanengine.gpu.compiler import cubin_for
 from scanengine.gpu.device import open_device
-from tests.gpu.cards import CARDS, H100
 
 pytestmark = pytest.mark.cuda
 

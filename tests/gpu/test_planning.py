@@ -7,6 +7,7 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from benchmarks.gpu_cards import H100
 from scanengine.cpu.backend import CpuBackend
 from scanengine.gpu.backend import _TARGET
 from scanengine.gpu.persistent.ownership import compacted
@@ -18,7 +19,6 @@ from scanengine.lowering.kernel import Access
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine
 from scanengine.lowering.views import Buffer
-from tests.gpu.cards import H100
 
 
 def plans(inputs, outputs, schedule="one kernel"):

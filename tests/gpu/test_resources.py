@@ -13,11 +13,11 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from benchmarks.gpu_cards import CARDS, H100, RTX_4090
 from benchmarks.gpu_cells import GATED, MAMBA_ORDER, Cell
 from benchmarks.gpu_offline import OfflineDevice, dry_run
 from benchmarks.gpu_static import CELLS, STEPS, report_on
 from scanengine.gpu.device import open_device
-from tests.gpu.cards import CARDS, H100, RTX_4090
 
 pytestmark = pytest.mark.cuda
 

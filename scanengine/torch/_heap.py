@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import operator
 import random
 import sys
@@ -22,6 +23,7 @@ from scanengine._frontend import static_key
 _PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range])
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_DISTRIBUTIONS = torch.distributions.Distribution | torch.distributions.Transform
 _DEEPEST_OBJECT = 2
 """Below a module, plain objects are followed this far: to a configuration, but not all through a trainer."""
 
@@ -147,7 +149,7 @@ class Heap:
 
 def is_record(x: Any) -> bool:
     """Whether `x` is data with attributes, as a configuration, a cache or a distribution is."""
-    if isinstance(x, types.SimpleNamespace | argparse.Namespace | torch.distributions.Distribution):
+    if isinstance(x, types.SimpleNamespace | argparse.Namespace | _DISTRIBUTIONS):
         return True
     package = type(x).__module__.partition(".")[0]
     is_foreign = package in sys.stdlib_module_names or package in ("torch", "numpy", "scanengine")
@@ -167,6 +169,8 @@ def _key_of(x: Any) -> Hashable:
         return x.__func__, _Identity(x.__self__)
     if isinstance(x, types.FunctionType):  # a lambda is a new object each time that it is written
         return _Identity(x.__code__), *map(_Identity, closed_over(x))
+    if dataclasses.is_dataclass(x) and not (isinstance(x, type) or hasattr(x, "__dict__")):  # it has slots
+        return type(x), *(_key_of(getattr(x, field.name, None)) for field in dataclasses.fields(x))
     return x if type(x) in _PLAIN else _Identity(x)
 
 

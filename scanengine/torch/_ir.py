@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from scanengine.torch._errors import CompileError
+from scanengine.torch._modes import Casts
 from scanengine.torch._sites import NOWHERE, Site
 
 aten = torch.ops.aten
@@ -70,11 +71,16 @@ class Operator:
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         return [*args, *(kwargs.get(each.name, each.default) for each in self.parameters[len(args) :])]
 
-    def call(self, arguments: Sequence[Any]) -> Any:
-        """`run`, on a value for each parameter."""
+    def split(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The inverse of `bind`."""
         pairs = list(zip(self.parameters, arguments, strict=True))
         keywords = {parameter.name: x for parameter, x in pairs if parameter.is_keyword}
-        return self.run(*(x for parameter, x in pairs if not parameter.is_keyword), **keywords)
+        return [x for parameter, x in pairs if not parameter.is_keyword], keywords
+
+    def call(self, arguments: Sequence[Any]) -> Any:
+        """`run`, on a value for each parameter."""
+        args, keywords = self.split(arguments)
+        return self.run(*args, **keywords)
 
 
 @functools.cache
@@ -114,6 +120,7 @@ SELECT, NARROW, SLICE = map(operator_of, (aten.select.int, aten.narrow.default, 
 PERMUTE, RESHAPE, EXPAND = map(operator_of, (aten.permute.default, aten.reshape.default, aten.expand.default))
 STACK, CAT, FLIP = map(operator_of, (aten.stack.default, aten.cat.default, aten.flip.default))
 FULL, CONVERT, DETACH = map(operator_of, (aten.full.default, aten._to_copy.default, aten.detach.default))
+PUT_ROW, PUT_SLICE = map(operator_of, (aten.select_scatter.default, aten.slice_scatter.default))
 OVERWRITE = _own("overwrite", "old new", _overwritten)
 """The elements of `new` with the gradient of `old`, as after a write that autograd did not see."""
 COTANGENTS = _own("cotangents", "values")
@@ -128,6 +135,7 @@ class Application(NamedTuple):
     function: Any
     arguments: tuple[Any, ...]
     """With a `Value` where each of the call's `inputs` goes."""
+    casts: Casts
     is_in_place: bool
     is_closed: bool
     """Whether all that it reads of the recording's own tensors is among its arguments."""

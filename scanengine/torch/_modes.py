@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,14 +13,28 @@ import scanengine as se
 from scanengine._frontend import current_origin
 from scanengine.torch._errors import refusal
 
+Casts = tuple[tuple[str, torch.dtype], ...]
+
+
+def casts() -> Casts:
+    """The devices for which autocast is on, with their dtypes."""
+    devices = ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ()
+    return tuple(
+        (each, torch.get_autocast_dtype(each)) for each in devices if torch.is_autocast_enabled(each)
+    )
+
+
+def autocasting(wanted: Casts) -> ExitStack:
+    stack = ExitStack()
+    for device, dtype in wanted:
+        stack.enter_context(torch.autocast(device, dtype))
+    return stack
+
 
 def modes() -> Hashable:
     """The global switches that change which operators a call reaches."""
-    casts = torch._C._is_any_autocast_enabled() and tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
-    )
     defaults = torch.get_default_dtype(), torch._C._len_torch_function_stack() and torch.get_default_device()
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, defaults
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts(), defaults
 
 
 def settings() -> tuple[Any, ...]:

@@ -14,15 +14,18 @@ from scanengine.torch._ir import STACK, Call, Statement, Value
 from scanengine.torch._lowering.partition import partition
 from scanengine.torch._lowering.region import Region
 from scanengine.torch._record.effects import Thawer
-from scanengine.torch._record.recorder import tensors_in
 from scanengine.torch._record.recording import Input, Recording, stand_in_for
+from scanengine.torch._replay import Replay
 from scanengine.torch._rolling.roll import roll
+from scanengine.torch._rolling.sink import sink_into_loops
 
 
 class Plan:
     def __init__(self, recording: Recording) -> None:
         self._constants, needed = dict(recording.constants), recording.needed
-        self.parts = partition(fold_constants(roll(recording.calls, needed), self._constants), needed)
+        statements = fold_constants(roll(recording.calls, needed), self._constants)
+        self.parts = partition(sink_into_loops(statements, needed), needed)
+        self._runs = [(part if isinstance(part, Region) else Replay(part)).run for part in self.parts]
         last_use = {x: at for at, part in enumerate(self.parts) for x in part.operands}
         last_use |= dict.fromkeys(needed, len(self.parts))
         self._dying: list[list[Value]] = [[] for _ in range(len(self.parts) + 1)]
@@ -47,9 +50,8 @@ class Plan:
         with as_recorded(self._has_gradient):
             for each in self._read:  # autograd may keep the old contents of one that is written
                 values[each.value] = each.tensor(heap).clone() if each.final else each.tensor(heap)
-            for part, dying in zip(self.parts, self._dying, strict=False):
-                operands = [values[x] for x in part.operands]
-                results = part.run(operands) if isinstance(part, Region) else _replay(part, operands)
+            for part, run, dying in zip(self.parts, self._runs, self._dying, strict=False):
+                results = run([values[x] for x in part.operands])
                 values.update(zip(part.results, results, strict=True))
                 for x in dying:
                     del values[x]
@@ -88,7 +90,7 @@ def fold_constants(statements: Sequence[Statement], constants: dict[Value, Tenso
     for call in statements:
         if isinstance(call, Call) and call.op is STACK and all(x in constants for x in call.operands):
             with torch.inference_mode(False):
-                [constants[call.results[0]]] = _replay(call, [constants[x] for x in call.operands])
+                [constants[call.results[0]]] = Replay(call).run([constants[x] for x in call.operands])
         else:
             kept.append(call)
     return kept
@@ -115,28 +117,3 @@ def write_back(tensor: Tensor, how: Input, final: Tensor | None) -> None:
 
 def _memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
-
-
-def _replay(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not call.is_detached):
-        if application := call.application:
-            given = (x.clone() if application.is_in_place else x for x in operands)
-            arguments = [next(given) if isinstance(x, Value) else x for x in application.arguments]
-            results = list(tensors_in(application.function.apply(*arguments)))
-        else:
-            results = _called(call, call.arguments(operands))
-    if any(y.shape != value.shape for y, value in zip(results, call.results, strict=True)):
-        raise RuntimeError(
-            f"the operation at {call.site.origin.where()} has given another shape than when it was recorded; "
-            "one that depends on a tensor's values must be called outside the compiled function"
-        )
-    return results
-
-
-def _called(call: Call, arguments: list[Any]) -> list[Tensor]:
-    for at in call.op.written:
-        x = arguments[at]
-        arguments[at] = [each.clone() for each in x] if isinstance(x, list) else x if x is None else x.clone()
-    written = list(tensors_in([arguments[at] for at in call.op.written]))
-    returned = tensors_in(call.op.call(arguments))
-    return [*written, *(y for y in returned if not any(y is x for x in written))]

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from scanengine.torch._heap import Heap, entries_of
-from scanengine.torch._ir import FLIP, Builder, Carry, Loop, Rows, Value, live_statements
+from scanengine.torch._ir import FLIP, Builder, Carry, Loop, Rows, Value, free_values, live_statements
 from scanengine.torch._lowering.region import Region
-from scanengine.torch._lowering.support import first_refusal
+from scanengine.torch._lowering.support import first_refusal, hoist_unsupported
 from scanengine.torch._plan import as_recorded, fold_constants, write_back
 from scanengine.torch._record.effects import Computed, Constant, Existing, Fresh, Items, Recipe
 from scanengine.torch._record.recording import Recording
+from scanengine.torch._replay import Replay
 from scanengine.torch._rolling.decompose import decomposed
 from scanengine.torch._rolling.roll import roll
 
@@ -99,7 +100,8 @@ class Step:
         loop = Loop(_ANY_LENGTH, [], carries, sequences, outputs, site, checkpoint)
         calls = live_statements([*self._recording.calls, *self._builder.statements], loop.step_results)
         self._constants = dict(self._recording.constants)
-        body = fold_constants(roll(decomposed(calls), loop.step_results, is_step=True), self._constants)
+        self._hoisted, calls = hoist_unsupported(decomposed(calls), loop.parameters)
+        body = fold_constants(roll(calls, loop.step_results, is_step=True), self._constants)
         loop.body = live_statements(body, loop.step_results)
         if reason := first_refusal(loop.body):
             raise reason
@@ -114,6 +116,7 @@ class Step:
         self._carried = list(following)
         statements = [*before.statements, loop, *after.statements]
         self._region = Region(statements, [*(carry.final for carry in carries), *stacked])
+        self._given = [x for x in free_values(self._hoisted, self._region.operands) if x in self._sources]
         # The rest would keep the tensors of this one call alive.
         self._inputs = [each._replace(source=0) for each in inputs]
         del self._recording, self._builder
@@ -121,11 +124,16 @@ class Step:
     def run(self, tensors: Any, length: int, heap: Heap) -> tuple[list[Tensor], list[Tensor]]:
         """The final states and the stacked outputs. `tensors` has each input, and whole sequences."""
         inputs, region = self._inputs, self._region
-        operands = [
-            self._constants[x] if x in self._constants else self._read(x, tensors) for x in region.operands
-        ]
+        values = dict(self._constants)
+        for x in self._given:
+            at = self._sources[x]
+            values[x] = tensors[at].clone() if at in self._stays else tensors[at]
         with as_recorded(has_gradient=False):
-            results = region.run(operands, length)
+            for call in self._hoisted:
+                values.update(
+                    zip(call.results, Replay(call).run([values[x] for x in call.operands]), strict=True)
+                )
+            results = region.run([values[x] for x in region.operands], length)
         finals = dict(zip(self._carried, results, strict=False))
         count = len(self._carried) + len(self.returned) - self._states
         written_rows = iter(results[count:])
@@ -135,10 +143,6 @@ class Step:
         if self._rebound:
             heap.replace([finals[at] if at in self._rebound else x for at, x in enumerate(heap.tensors)])
         return [finals[at] for at in range(self._states)], results[len(self._carried) : count]
-
-    def _read(self, value: Value, tensors: Any) -> Tensor:
-        at = self._sources[value]
-        return tensors[at].clone() if at in self._stays else tensors[at]
 
 
 def _whole(row: Value) -> Value:

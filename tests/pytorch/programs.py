@@ -48,6 +48,9 @@ PAST = [
     "ys[-6]",
     "grown[-1]",
     "before[t]",
+    "grown.mean(0)",
+    "torch.stack(ys).mean(0)",
+    "wide[t].mean(-1)",
     "before[-1 - t]",
 ]
 NUMBERS = [
@@ -106,6 +109,10 @@ WRITES = [
     "ys.append({c})",
     "{c}, {d} = {d}, {c}",
 ]
+SHRUNK = [
+    "(torch.stack(tall, 1) @ w.view(9, 1).expand(3, len(tall), 9, 1))",
+    "torch.stack(tall).sin().sum(-1)",
+]
 CONDITIONS = ["t == 0", "t > 0", "t == n - 1", "t < n - 2", "t % 2", "t % 3 == 0", "t == 4", "t >= n // 2"]
 ORDERS = ["range(n)", "range(n)", "reversed(range(n))", "range(1, n)", "range(0, n, 2)"]
 
@@ -126,7 +133,9 @@ class Writer:
             return f"({self.pick(CARRIES)} if {self.pick(CONDITIONS)} else {other})"
         if kind < 0.8:
             return f"({self.expression(depth - 1)} {self.pick('+*')} {self.pick(NUMBERS)})"
-        return self.pick(self.pick([CARRIES, CARRIES, ROWS, PAST]))
+        leaf = self.pick(self.pick([CARRIES, CARRIES, ROWS, PAST]))
+        # Eager mode refuses a gradient if what it has saved is written later.
+        return f"{leaf}.clone()" if self.random.random() < 0.7 else leaf
 
     def statement(self, depth):
         kind, (c, d) = self.random.random(), self.random.sample(CARRIES, 2)
@@ -147,21 +156,23 @@ class Writer:
         return textwrap.indent("\n".join(lines), "    ")
 
     def loop(self):
-        return f"for t in {self.pick(ORDERS)}:\n{self.block(2, 6, 1)}\n    ys.append(a + b)\n"
+        end = "    ys.append(a + b)\n    tall.append((c + 0)[..., None] * w.view(9))\n"
+        return f"for t in {self.pick(ORDERS)}:\n{self.block(2, 6, 1)}\n{end}"
 
     def source(self):
         body = f"""
-n, k, rows, total = len(x), 0, x.sin().unbind(0), w.sum()
+n, k, rows, total = len(x), 0, (x + 0).sin().unbind(0), w.sum()
 a, b, c = x[0] + 0, torch.zeros_like(w), w.clone()
-out, view, grown = {self.pick(["torch.zeros_like(x)", "x.cos() + 0"])}, c[1:], x[:1] + 0
+out, view, grown = {self.pick(["torch.zeros_like(x)", "(x + 0).cos() + 0"])}, c[1:], x[:1] + 0
 ys, before = [w + at for at in range(6)], x.exp()
+wide, tall = ((x + 0)[..., None] * w[0].repeat(2)).sin(), []
 {self.loop()}"""
         if self.random.random() < 0.3:
             body += f"before = (ys * 2)[-n:]\n{self.loop()}"
         joined = self.pick(
             ["torch.stack(ys)", "torch.cat(ys[::-1], 1)", "ys[-1]", "torch.stack(ys[7::2], 2)"]
         )
-        others = self.random.sample(["a", "b", "c", "out", "view", "grown", "total"], 4)
+        others = self.random.sample(["a", "b", "c", "out", "view", "grown", "total", self.pick(SHRUNK)], 5)
         return "def program(x, w):" + textwrap.indent(f"{body}return {joined}, {', '.join(others)}", "    ")
 
 

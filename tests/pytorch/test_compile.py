@@ -223,6 +223,17 @@ def test_autocast_is_followed_and_its_old_casts_are_not_kept(dtype):
     assert_same_step(fast, model, x)
 
 
+def test_a_function_outside_the_loop_still_runs_under_autocast():
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x @ x.T)
+
+    def fn(x):
+        return running_sum(Product.apply(x))
+
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        torch.testing.assert_close(compile(fn)(x := torch.randn(5, 2)), fn(x))
+
+
 def test_distributed_data_parallel_averages_its_gradients(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
@@ -245,10 +256,10 @@ def test_a_function_without_a_loop_warns():
 
 def test_a_loop_whose_steps_all_differ_warns_and_is_right():
     def fn(x):
-        past = [x[0]]
+        h = x[0]
         for row in x:
-            past.append(torch.stack(past).mean(0) + row.sin())
-        return past[-1]
+            h = torch.cat([row, h]).sin()
+        return h
 
     with pytest.warns(RuntimeWarning, match=r"test_compile.py:\d+ is left to PyTorch"):
         assert_matches_eager(fn, randn(40, 2))

@@ -5,6 +5,7 @@ import math
 import pytest
 
 import scanengine as se
+from scanengine.torch import compile
 from tests.pytorch.parity import assert_matches_eager, loops_in, randn, torch
 
 nn, F = torch.nn, torch.nn.functional
@@ -311,6 +312,60 @@ def among_other_operations(x, w):
     for row in x:
         hs.append(h := torch.tanh(row + h @ w))
     return F.max_pool1d(torch.stack(hs, -1), 2).median(-1).values
+
+
+@rolls_into(STEPS)
+def with_an_invariant_that_only_pytorch_has(x, w):
+    h = x[0]
+    for row in x:
+        h = torch.tanh(row + h @ torch.linalg.qr(w)[0] * torch.linspace(0, 1, 3))
+    return h
+
+
+@rolls_into(STEPS - 2)
+def attending_to_its_own_outputs(x, w):
+    keys, values, y = [], x[:1], x[0]
+    for _ in range(STEPS):
+        keys.append(y @ w)
+        weights = (torch.stack(keys) * y).sum(-1, keepdim=True).softmax(0)
+        y = (weights * values).sum(0).tanh() + y / 2
+        values = torch.cat([values, y[None]])
+    return values
+
+
+@rolls_into(STEPS - 4)
+def substituting_forward(x, w):
+    a = (x[:, 0] @ w @ x[:, 1].T).tril(-1) / 9
+    for i in range(1, STEPS):
+        a[i, :i] = a[i, :i] + (a[i, :, None].clone() * a[:, :i].clone()).sum(0)
+    return a
+
+
+@rolls_into(STEPS)
+def selective(x, w):
+    x, a, h, hs = x.transpose(0, 1).repeat(1, 1, 2), w.repeat(2, 2), x.new_zeros(2, 6, 6), []
+    decay, drive = torch.exp(-x[..., None].square() * a.abs()), x[..., None] * (x @ a)[:, :, None] * 0.5
+    for t in range(STEPS):
+        hs.append(h := decay[:, t] * h + drive[:, t])
+    return torch.stack(hs, 1) @ (x @ a).sin()[..., None]
+
+
+@rolls_into(STEPS)
+def selective_backwards(x, w):
+    x, a, h, hs = x.repeat(1, 1, 2), w.repeat(2, 2), x.new_zeros(2, 6, 6), []
+    drive = x[..., None].expand(-1, -1, -1, 6) * a
+    for t in reversed(range(STEPS)):
+        hs.append(h := 0.9 * h + drive[t])
+    return (torch.stack(hs, 2).tanh() * (x @ a).transpose(0, 1)[:, None]).mean(-1), h
+
+
+@pytest.mark.parametrize("name", ["selective", "selective_backwards"])
+def test_the_large_arrays_round_a_loop_are_never_made(name):
+    fast = compile(LOOPS[name][0])
+    fast(randn(STEPS, 2, 3), randn(3, 3))
+    [plan] = fast._plans.values()
+    made = [y for part in plan.parts for each in getattr(part, "statements", [part]) for y in each.results]
+    assert max(math.prod(y.shape) for y in made) < STEPS * 2 * 6 * 6
 
 
 @pytest.mark.parametrize("name", LOOPS)

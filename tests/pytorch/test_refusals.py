@@ -1,5 +1,6 @@
 """What cannot be compiled faithfully is an error at the user's line, which gives the way out."""
 
+import functools
 import inspect
 import random
 
@@ -202,6 +203,14 @@ def test_a_state_in_a_nonlocal_variable_is_refused(door):
 
     with pytest.raises(CompileError, match=r"(?s)nonlocal.*last = last \+ h"):
         DOORS[door](step, randn(5, 2))
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda h: lambda: h, lambda h: iter([h]), lambda h: functools.partial(abs, h)]
+)
+def test_a_result_that_hides_a_tensor_is_refused(hide):
+    with pytest.raises(CompileError, match="tensors inside a"):
+        compile(lambda x: hide(looping(torch.tanh)(x)))(randn(5, 2))
 
 
 def test_a_write_to_overlapping_arguments_is_refused_also_if_they_overlap_later():

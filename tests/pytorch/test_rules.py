@@ -110,6 +110,13 @@ EXPRESSIONS = [
     "F.conv1d(x[None], y[:, None, :2], y[:, 0], padding=1, groups=3)",
     "F.conv1d(x[None], y[None, :, :2], dilation=2)",
     "F.conv2d(x[None, None], y[None, None, :2, :3], stride=(1, 2), padding=(1, 0))",
+    "F.max_pool2d(x[None], 2, return_indices=True), F.max_pool2d(x[None, None], (2, 3), 1, 1)",
+    "F.avg_pool2d(x[None], 2), F.avg_pool2d(x[None], (3, 2), 1, 1), F.max_pool1d(x, 2)",
+    "F.binary_cross_entropy(x.clamp(0, 1), y.detach().sigmoid())",
+    "F.binary_cross_entropy(x.sigmoid(), y.sigmoid())",
+    "torch.fmax(x, y), torch.fmin(x, y), torch.cdist(x, y), torch.cdist(x, x, 1)",
+    "torch.searchsorted(x[2].sort()[0], y), torch.searchsorted(x[2].sort()[0], y, right=True)",
+    "x + torch.linspace(0, 1, 4) + torch.arange(0, 1, 0.25)",
     "F.pixel_shuffle(x.T[..., None], 2), F.pixel_unshuffle(x[None, :2], 2)",
     "F.scaled_dot_product_attention(x[None, None], y[None, None], x[None, None], is_causal=True)",
 ]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from scanengine.torch._errors import CompileError, refusal
-from scanengine.torch._ir import COTANGENTS, FUNCTION, OVERWRITE, Call, Statement
+from scanengine.torch._ir import COTANGENTS, FUNCTION, OVERWRITE, Call, Statement, Value, live_statements
 from scanengine.torch._rules import rule_for
 from scanengine.torch._tensors import ENGINE_DTYPES
 
@@ -37,3 +37,24 @@ def why_unsupported(call: Call) -> tuple[str, str] | None:
         f"the operation `{call.op.run}`",
         "do it for all steps at once, before or after the loop, or write it in simpler operations",
     )
+
+
+def hoist_unsupported(calls: Sequence[Call], varying: Iterable[Value]) -> tuple[list[Call], list[Call]]:
+    """Part a step's calls into those that PyTorch can make once, before the loop, and the rest.
+
+    Only what the engine lacks moves, with what it needs.
+    """
+    changing, invariant = set(varying), []
+    for call in calls:
+        is_fixed = all(isinstance(x, int | float) for x in call.numbers) and changing.isdisjoint(
+            call.operands
+        )
+        if is_fixed and not (call.op.is_random or call.is_nested or call.application):
+            invariant.append(call)
+        else:
+            changing.update(call.results)
+    before = live_statements(
+        invariant, [x for call in invariant if why_unsupported(call) for x in call.results]
+    )
+    moved = set(before)
+    return before, [call for call in calls if call not in moved]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import gc
+import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scanengine.torch._heap import Entries, Heap, are_same, assign, entries_of, is_record, tuple_like
+from scanengine.torch._heap import (
+    Entries,
+    Heap,
+    are_same,
+    assign,
+    closed_over,
+    entries_of,
+    is_record,
+    tuple_like,
+)
 
 
 class Existing(NamedTuple):
@@ -64,6 +75,8 @@ class Freezer:
             self._recipes[id(stand_in)] = self._recipes.pop(id(tensor))
         self.tensors: list[Tensor] = []
         """Those that the recipes need computed."""
+        self.hidden: list[Any] = []
+        """The new objects that hold tensors where no recipe can put others."""
 
     def recipe(self, x: Any) -> Recipe:
         if id(x) in self._recipes:
@@ -75,6 +88,7 @@ class Freezer:
             return Items(type(x), list(map(self.recipe, x)))
         is_container = isinstance(x, dict | list | deque)
         if not (is_container or (is_record(x) and not isinstance(x, torch.nn.Module) and Heap(x).tensors)):
+            self.hidden += [x] * _hides_tensors(x)
             return Constant(x)
         fresh = self._recipes[id(x)] = Fresh(_blank(x), {}, {})
         fresh.items.update(
@@ -90,6 +104,15 @@ class Freezer:
                     key: self.recipe(x) for key, x in new.items() if key not in old or old[key] is not x
                 }
                 yield Change(at, list(new), entries)
+
+
+def _hides_tensors(x: Any, depth: int = 3) -> bool:
+    if isinstance(x, Tensor | Iterator):
+        return True
+    if isinstance(x, type | types.ModuleType) or not depth:
+        return False
+    parts = closed_over(x) if isinstance(x, types.FunctionType) else gc.get_referents(x)
+    return any(_hides_tensors(part, depth - 1) for part in parts)
 
 
 def _blank(x: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from scanengine._frontend import new_lock
 from scanengine.torch._ir import COTANGENTS, FUNCTION, Application, Value, free_values
+from scanengine.torch._modes import casts
 from scanengine.torch._record.memory import Alias
 from scanengine.torch._record.recorder import Recorder, tensors_in
 
@@ -111,7 +112,9 @@ class _Application:
         is_closed = not [*tensors_in([x for x in self._args if not isinstance(x, Tensor)])] and all(
             x in given or x in outside for x in read
         )
-        call.application = Application(self._function, self._arguments, any(dirty), is_closed, reason)
+        call.application = Application(
+            self._function, self._arguments, casts(), any(dirty), is_closed, reason
+        )
         for tensor, alias, value, is_dirty in zip(outputs, aliases, call.results, dirty, strict=True):
             value.is_known = False
             if is_dirty or id(tensor) in self._writes:
@@ -139,7 +142,7 @@ class _Application:
                 value.is_known = False
                 recorder.create(tensor, value)
         try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            with torch.no_grad(), torch._C._DisableAutocast():
                 found = context.apply(*cotangents)
                 found = found if isinstance(found, tuple | list) else (found,)
                 given = zip(self._arguments, found[: len(self._args)], context.needs_input_grad, strict=True)

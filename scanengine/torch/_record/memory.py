@@ -12,6 +12,7 @@ from scanengine.torch._ir import SELECT, Builder, Value
 from scanengine.torch._record.views import View
 
 Path = tuple[View, ...]
+_MAX_SETBACKS = 2
 _FEW_PARTS = 2
 """So many are written into the old value. More are joined."""
 
@@ -19,12 +20,15 @@ _FEW_PARTS = 2
 class _Contents:
     """A value, and the newer contents of some disjoint views of it."""
 
-    __slots__ = ("_covered", "parts", "value")
+    __slots__ = ("_covered", "_is_bypassed", "parts", "setbacks", "value")
 
     def __init__(self, value: Value) -> None:
         self.value = value
         self.parts: dict[View, _Contents] = {}
         self._covered: set[int] = set()
+        self._is_bypassed = False
+        self.setbacks = 0
+        """How often the old value was read beside pending writes, which then had to be settled after all."""
 
     def _is_clear_of_parts(self, view: View) -> bool:
         if not self.parts:
@@ -36,6 +40,7 @@ class _Contents:
         if path and path[0] in self.parts:
             return self.parts[path[0]].read(builder, path[1:])
         value = self.value if path and self._is_clear_of_parts(path[0]) else self.whole(builder)
+        self._is_bypassed = bool(self.parts)
         for view in path:
             value = view.read(builder, value)
         return value
@@ -48,7 +53,7 @@ class _Contents:
 
     def write(self, builder: Builder, path: Path, value: Value) -> None:
         if not path:
-            self.value, self.parts, self._covered = value, {}, set()
+            self.value, self.parts, self._covered, self._is_bypassed = value, {}, set(), False
             return
         view = path[0]
         if view not in self.parts:
@@ -63,6 +68,7 @@ class _Contents:
             if len(parts) > _FEW_PARTS:
                 value = _joined(builder, value, parts)
             else:
+                self.setbacks += self._is_bypassed
                 for view, part in parts.items():
                     value = view.written(builder, value, part)
             self.write(builder, (), value)
@@ -131,6 +137,8 @@ class Memory:
             root._catch_up()
             self._catch_up()
         self._contents.write(self._builder, path, value)
+        if self._contents.setbacks >= _MAX_SETBACKS:  # or a loop would carry the array twice, old and new
+            self._contents.whole(self._builder)
         self.writes = root.writes = root.writes + 1
         root._ahead = None if root is self else self
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from scanengine.torch._modes import Casts, casts
 from scanengine.torch._record.recorder import USE_WHERE, Recorder, tensors_in
 from scanengine.torch._sites import Site
 
@@ -42,7 +43,7 @@ class Failure(NamedTuple):
 
 class Event(NamedTuple):
     func: Any
-    modes: tuple[bool, bool]
+    modes: tuple[bool, Casts]
     """Of gradients and of autocast."""
     args: Any
     kwargs: dict[str, Any]
@@ -76,7 +77,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
             self._check(name, args)
             result = self._call(name, lambda: func(*args, **kwargs), args, kwargs)
             if self.events is not None:
-                modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+                modes = torch.is_grad_enabled(), casts()
                 self.events.append(Event(func, modes, args, kwargs, result))
             return result
         except Exception as error:

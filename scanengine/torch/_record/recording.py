@@ -33,6 +33,7 @@ from scanengine.torch._record.python_state import (
 from scanengine.torch._record.recorder import Recorder, random_state
 from scanengine.torch._record.script import Script
 from scanengine.torch._record.shape_errors import shape_error
+from scanengine.torch._sites import NOWHERE
 
 
 class Input(NamedTuple):
@@ -249,6 +250,12 @@ class _Session:
         recorder.check_random_state()
         recipe, changes = freezer.recipe(result), list(freezer.changes(self._before))
         outputs = list(self._outputs(list(map(recorder.checked_alias, freezer.tensors))))
+        for x in freezer.hidden:
+            recorder.builder.site = NOWHERE
+            recorder.refuse(
+                f"a call that returns or leaves behind tensors inside a {type(x).__name__}",
+                "keep them in tuples, lists, dicts or plain objects",
+            )
         for tensor, value, memory, site in recorder.borrowed:
             if memory.writes or not torch.equal(tensor.nan_to_num(), recorder.constants[value].nan_to_num()):
                 recorder.builder.site = site

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from scanengine.torch._heap import tuple_like
+from scanengine.torch._modes import Casts, casts
 from scanengine.torch._record.python_calls import Event, is_metadata
 
 _PLAIN = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -28,7 +29,7 @@ class _Differs(BaseException):
 @dataclass(slots=True)
 class _Line:
     func: Any
-    modes: tuple[bool, bool]
+    modes: tuple[bool, Casts]
     arguments: Any
     result: Any
     needs_filling: bool
@@ -146,7 +147,7 @@ class _Reader(TorchFunctionMode):  # type: ignore[misc]
             if is_metadata(func):
                 return func(*args, **kwargs or {})
             raise _Differs
-        if line.modes != (torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()):
+        if line.modes != (torch.is_grad_enabled(), casts()):
             raise _Differs
         same = line.same
         if kwargs or same is None or len(same) != len(args) or not all(map(operator.is_, same, args)):

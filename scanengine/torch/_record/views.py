@@ -13,6 +13,8 @@ from scanengine.torch._ir import (
     EXPAND,
     NARROW,
     PERMUTE,
+    PUT_ROW,
+    PUT_SLICE,
     RESHAPE,
     SELECT,
     SLICE,
@@ -24,7 +26,6 @@ from scanengine.torch._ir import (
     operator_of,
 )
 
-_PUT_ROW, _PUT_SLICE = operator_of(aten.select_scatter.default), operator_of(aten.slice_scatter.default)
 _DIAGONAL, _PUT_DIAGONAL = operator_of(aten.diagonal.default), operator_of(aten.diagonal_scatter.default)
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
@@ -69,7 +70,7 @@ class View(NamedTuple):
         if op is NARROW:
             dim, start, length = arguments
             op, arguments = SLICE, (dim, start, start + length, 1)
-        put = {SELECT: _PUT_ROW, SLICE: _PUT_SLICE, _DIAGONAL: _PUT_DIAGONAL}[op]
+        put = {SELECT: PUT_ROW, SLICE: PUT_SLICE, _DIAGONAL: _PUT_DIAGONAL}[op]
         return builder.value(put, (base, part, *arguments), base.like())
 
 

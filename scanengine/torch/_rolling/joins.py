@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from scanengine.torch._ir import (
@@ -18,16 +17,13 @@ from scanengine.torch._ir import (
     Call,
     Statement,
     Value,
-    live_statements,
     resized,
 )
 
 _LEAST_RUN = 3
-_FARTHEST = 32
-"""How many steps back a part of a growing concatenation is still read as its pieces."""
 
 
-class _Band(NamedTuple):
+class Band(NamedTuple):
     """A value as a part of `source`: a row if it has no `width`."""
 
     source: Value
@@ -36,15 +32,15 @@ class _Band(NamedTuple):
     start: int
 
 
-def _band_of(call: Call) -> _Band | None:
+def band_of(call: Call) -> Band | None:
     if call.op not in (SELECT, NARROW) or call.is_detached:
         return None
     source, dim, start, *width = call.arguments()
     is_fixed = all(type(number) is int for number in (start, *width)) and None not in source.shape
-    return _Band(source, dim, width[0] if width else None, start) if is_fixed else None
+    return Band(source, dim, width[0] if width else None, start) if is_fixed else None
 
 
-def _pieces_of(call: Call) -> tuple[list[Value], int]:
+def pieces_of(call: Call) -> tuple[list[Value], int]:
     """PyTorch lets an empty vector into any concatenation."""
     values, dim = call.arguments()[:2]
     rank = len(call.results[0].shape)
@@ -62,16 +58,16 @@ def join_bands(statements: Sequence[Statement]) -> list[Statement]:
 class _Joiner(Builder):
     def __init__(self) -> None:
         super().__init__()
-        self._bands: dict[Value, _Band] = {}
+        self._bands: dict[Value, Band] = {}
 
     def add(self, statement: Statement) -> None:
-        if isinstance(statement, Call) and (band := _band_of(statement)):
+        if isinstance(statement, Call) and (band := band_of(statement)):
             self._bands[statement.results[0]] = band
         if not (isinstance(statement, Call) and statement.op in (STACK, CAT) and self._gains(statement)):
             self.statements.append(statement)
             return
         self.site, self.is_nested = statement.site, statement.is_nested
-        (values, dim), [result] = _pieces_of(statement), statement.results
+        (values, dim), [result] = pieces_of(statement), statement.results
         joined = self.move(self._stacked(values), 0, dim) if statement.op is STACK else self._cat(values, dim)
         self.define(result, self.detach(joined) if statement.is_detached else joined)
 
@@ -129,75 +125,3 @@ class _Joiner(Builder):
                 alike = [self.reshape(stacked, resized(shape, dim, len(alike) * shape[dim]))]
             pieces += alike
         return self.cat(pieces, dim)
-
-
-def flatten_growing(calls: Sequence[Call], needed: Collection[Value]) -> list[Call]:
-    """``out = cat([out, y])`` at each step becomes one call, if the steps read only its last pieces."""
-    growing = {call.results[0]: call for call in calls if call.op is CAT and not call.is_nested}
-    sites = {call.site for call in growing.values() if _earlier(call, growing)}
-    growing = {x: call for x, call in growing.items() if call.site in sites}
-    if not growing:
-        return list(calls)
-    builder = Builder()
-    for call in calls:
-        band, builder.site, builder.is_nested = _band_of(call), call.site, call.is_nested
-        if band and band.source in growing and (pieces := _pieces_under(band, growing, builder)):
-            part = builder.cat(pieces, band.dim)
-            builder.define(call.results[0], builder.reshape(part, call.results[0].shape))
-        else:
-            builder.statements.append(call)
-    uses = Counter(
-        [*needed, *(x for call in live_statements(builder.statements, needed) for x in call.operands)]
-    )
-    for call in reversed(growing.values()):
-        if uses[call.results[0]]:
-            _splice(call, growing, uses)
-    return builder.statements
-
-
-def _earlier(call: Call, growing: dict[Value, Call]) -> list[Value]:
-    """The operands that the same line has made, by joining along the same axis."""
-    values, dim = _pieces_of(call)
-    makers = ((x, growing[x]) for x in values if x in growing)
-    alike = call.site, dim, call.is_detached, call.results[0].dtype
-    return [x for x, made in makers if (made.site, _pieces_of(made)[1], made.is_detached, x.dtype) == alike]
-
-
-def _pieces_under(band: _Band, growing: dict[Value, Call], builder: Builder) -> list[Value]:
-    """The latest pieces of a growing concatenation, cut to `band`. None of them if it reaches far back."""
-    call, begin, end = growing[band.source], band.start, band.start + (band.width or 1)
-    values, dim = _pieces_of(call)
-    if (
-        dim != band.dim
-        or call.is_detached
-        or band.source.shape[dim] - begin > _FARTHEST * values[-1].shape[dim]
-    ):
-        return []
-    pieces, stop = [], band.source.shape[dim]
-    while values and stop > begin:
-        if (x := values.pop()) in _earlier(call, growing):
-            call = growing[x]
-            values += _pieces_of(call)[0]
-            continue
-        start = stop - x.shape[dim]
-        if start < end and start < stop:
-            first = max(begin, start)
-            part = builder.narrow(x, dim, first - start, min(end, stop) - first)
-            pieces.append(builder.convert(part, band.source))
-        stop = start
-    return pieces[::-1]
-
-
-def _splice(call: Call, growing: dict[Value, Call], uses: Counter[Value]) -> None:
-    """Have `call` join the pieces of those earlier concatenations which only it needs."""
-    pending, dim = _pieces_of(call)
-    inner, pieces = set(_earlier(call, growing)), []
-    while pending:
-        if (x := pending.pop()) in inner and uses[x] == 1:
-            uses[x] = 0
-            pending += _pieces_of(growing[x])[0]
-            inner.update(_earlier(growing[x], growing))
-        else:
-            pieces.append(x)
-    flat = Call.of(CAT, (pieces[::-1], dim), call.results, call.site)
-    call.form, call.operands = flat.form, flat.operands

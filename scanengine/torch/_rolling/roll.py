@@ -22,10 +22,11 @@ from scanengine.torch._ir import (
     free_values,
     live_statements,
 )
-from scanengine.torch._lowering.support import first_refusal
+from scanengine.torch._lowering.support import first_refusal, hoist_unsupported
 from scanengine.torch._rolling.bundles import bundle_carries, bundle_sequences, row_path
 from scanengine.torch._rolling.decompose import decomposed
-from scanengine.torch._rolling.joins import flatten_growing, join_bands
+from scanengine.torch._rolling.growing import flatten_growing, preallocate_growing
+from scanengine.torch._rolling.joins import join_bands
 from scanengine.torch._rolling.runs import Run, RunFinder, Stretch
 
 _LEAST_INNER_CALLS = 64
@@ -39,7 +40,7 @@ _MAX_CHAIN = 4
 
 def roll(calls: Sequence[Call], needed: Collection[Value], *, is_step: bool = False) -> list[Statement]:
     """Raises a `CompileError` if a recurrence holds what the engine cannot run."""
-    calls = _without_dead_lines(flatten_growing(calls, needed), needed)
+    calls = preallocate_growing(_without_dead_lines(flatten_growing(calls, needed), needed))
     return join_bands(_Roller(calls, needed, (), is_step).statements())
 
 
@@ -48,7 +49,7 @@ def _without_dead_lines(calls: Sequence[Call], needed: Collection[Value]) -> lis
     tokens = {call.token for call in live_statements(calls, needed)}
     live, kept = set(needed), []
     for call in reversed(calls):
-        if not live.isdisjoint(call.results) or (call.token in tokens and None not in call.results[0].shape):
+        if not live.isdisjoint(call.results) or call.token in tokens:
             live.update(call.operands)
             kept.append(call)
     return kept[::-1]
@@ -115,6 +116,8 @@ class _Iterations:
         stacked = {row: values for row, values in escaping.items() if not self._ends_with(row, values)}
         needed = [*loop.step_results, *stacked]
         calls = decomposed(live_statements([*self._step.statements, *self._tail.statements], needed))
+        hoisted, calls = hoist_unsupported(calls, [*loop.parameters, *self._sequences.values()])
+        self._before.statements += hoisted
         loop.body = _Roller(calls, needed, (*self._roller.outer, run.trips), is_step=True).statements()
         if reason := first_refusal(loop.body):
             has_loops = any(isinstance(each, Loop) for each in loop.body)

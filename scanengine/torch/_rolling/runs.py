@@ -17,6 +17,7 @@ from scanengine.torch._ir import Call, Value
 
 LEAST_TRIPS = 3
 _MAX_PERIODS = 32
+_MAX_CUTS = 256
 _MAX_RUNS = 3
 """A stretch that falls into more is tried with a longer period."""
 _MULTIPLES = range(2, 9)
@@ -64,32 +65,44 @@ class RunFinder:
         return sorted(found, key=lambda each: (-each.covered, each.period))
 
     def runs_in(self, stretch: Stretch) -> list[Run]:
-        runs = list(self._runs(stretch))
+        runs = list(self._runs(stretch, self._first_boundary(stretch)))
         if _is_whole(runs, stretch):
             return runs
         spacings = Counter(b.start - a.start for a, b in itertools.pairwise(runs)).most_common(1)
-        for period in (*(each for each, _ in spacings), *(n * stretch.period for n in _MULTIPLES)):
-            if _is_whole(longer := list(self._runs(stretch._replace(period=period))), stretch):
-                return longer
-        return runs
+        periods = (*(each for each, _ in spacings), *(n * stretch.period for n in _MULTIPLES))
+        longer = [stretch._replace(period=period) for period in periods]
+        others = itertools.chain(
+            (self._runs(stretch, start) for start in itertools.islice(self._other_boundaries(stretch), 1)),
+            (self._runs(each, self._first_boundary(each)) for each in longer),
+        )
+        return next((other for other in map(list, others) if _is_whole(other, stretch)), runs)
 
-    def _runs(self, stretch: Stretch) -> Iterator[Run]:
+    def _runs(self, stretch: Stretch, start: int | None) -> Iterator[Run]:
         period = stretch.period
-        if (
-            stretch.end - stretch.start < LEAST_TRIPS * period
-            or (start := self._first_boundary(stretch)) is None
-        ):
-            return
-        while (most := (stretch.end - start) // period) >= LEAST_TRIPS:
+        while start is not None and (most := (stretch.end - start) // period) >= LEAST_TRIPS:
             trips = next((n for n in range(1, most) if not self._continues(start, period, n)), most)
             if trips >= LEAST_TRIPS:
                 yield Run(start, period, trips)
             start += period * (trips if trips >= LEAST_TRIPS else 1)
 
+    def _cuts(self, stretch: Stretch) -> list[int]:
+        """Where the first iteration may begin."""
+        start, end, period = stretch
+        positions = range(start, start + period) if end - start >= LEAST_TRIPS * period else ()
+        return [at for at in positions if not self.calls[at + period - 1].is_nested]
+
+    def _other_boundaries(self, stretch: Stretch) -> Iterator[int]:
+        """A value whose shape changes may cross the user's own boundary, on its way into a buffer."""
+        period, trips = stretch.period, stretch.covered // stretch.period
+        middle = max(trips - LEAST_TRIPS - 1, 0) // 2 * period
+        for cut in self._cuts(stretch)[:_MAX_CUTS] if trips > LEAST_TRIPS else ():
+            if all(self._continues(cut + middle, period, trip) for trip in range(1, LEAST_TRIPS)):
+                yield cut
+
     def _first_boundary(self, stretch: Stretch) -> int | None:
         """Where an iteration of the user's loop begins: at its earliest line, coming from its latest."""
         calls, (start, end, period) = self.calls, stretch
-        cuts = [at for at in range(start, start + period) if not calls[at + period - 1].is_nested]
+        cuts = self._cuts(stretch)
         if not cuts or (cuts[0] == start and (end - start) % period == 0):
             return cuts[0] if cuts else None
         earliest = min(calls[at].site.offsets for at in cuts)

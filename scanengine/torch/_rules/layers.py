@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
 import scanengine.tensor as T
+from scanengine._frontend import GradientRule
 from scanengine.torch._rules.movement import window
 from scanengine.torch._rules.rule import Promotion, Rules
 
@@ -44,22 +44,57 @@ def _is_forward(*args: Any) -> bool:
 @RULES.add("convolution", only_if=_is_forward, is_slower=True)
 def _convolution(x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
     """One product, of the weights with a shifted copy of the input for each position in the kernel."""
-    rank, groups = x.ndim - 2, geometry[-1]
-    strides, padding, dilations = (each * rank if len(each) == 1 else each for each in geometry[:3])
-    x = T.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)]) if any(padding) else x
-    kernel, (batch, channels, *sizes) = [int(n) for n in weight.shape[2:]], x.shape
-    axes = list(zip(sizes, kernel, strides, dilations, strict=True))
-    lengths = [(size - dilation * (width - 1) - 1) // stride + 1 for size, width, stride, dilation in axes]
-    shifted = []
-    for position in itertools.product(*map(range, kernel)):
-        part = x
-        for axis, at in enumerate(position):
-            part = window(part, 2 + axis, at * dilations[axis], lengths[axis], strides[axis])
-        shifted.append(part)
-    depth = channels // groups * len(shifted)
+    (batch, channels, *_), groups = x.shape, geometry[-1]
+    shifted = _shifted(x, [int(n) for n in weight.shape[2:]], *geometry[:3])
+    depth, lengths = channels // groups * len(shifted), shifted[0].shape[2:]
     columns = T.stack(shifted, 2).reshape((batch, groups, depth, math.prod(lengths)))
     y = (weight.reshape((groups, -1, depth)) @ columns).reshape((batch, weight.shape[0], *lengths))
-    return y if bias is None else y + bias.reshape((-1, *(1,) * rank))
+    return y if bias is None else y + bias.reshape((-1, *(1,) * len(lengths)))
+
+
+def _shifted(x: Any, kernel: list[int], *geometry: list[int], fill: float = 0) -> list[Any]:
+    """For each position in a kernel over the last axes, the elements of `x` that it meets."""
+    strides, padding, dilations = (each * len(kernel) if len(each) == 1 else each for each in geometry)
+    first = x.ndim - len(kernel)
+    if any(padding):
+        x = T.pad(x, [*[(0, 0)] * first, *((n, n) for n in padding)], constant_values=fill)
+    parts = [x]
+    for axis, width, stride, dilation in zip(range(first, x.ndim), kernel, strides, dilations, strict=True):
+        length = (x.shape[axis] - dilation * (width - 1) - 1) // stride + 1
+        parts = [window(part, axis, at * dilation, length, stride) for part in parts for at in range(width)]
+    return parts
+
+
+def _pooled(x: Any, kernel: list[int], stride: list[int], *geometry: list[int], fill: float = 0) -> list[Any]:
+    return _shifted(x, kernel * 2 if len(kernel) == 1 else kernel, stride or kernel, *geometry, fill=fill)
+
+
+@RULES.add("max_pool2d_with_indices", only_if=lambda *args: not args[-1], is_slower=True)
+def _max_pool(x: Any, *geometry: Any) -> tuple[Any, Any]:
+    """The first of a tie has the gradient."""
+    positions = T.arange(x.shape[-2] * x.shape[-1]).reshape(x.shape[-2:])
+    values, places = _pooled(x, *geometry[:-1], fill=-math.inf), _pooled(positions, *geometry[:-1])
+    best, where = values[0], places[0]
+    for value, place in zip(values[1:], places[1:], strict=True):
+        wins = (value > best) | T.isnan(value)
+        best, where = T.where(wins, value, best), T.where(wins, place, where)
+    return best, T.broadcast_to(where, best.shape)
+
+
+@RULES.add("avg_pool2d", only_if=lambda *args: not args[4] and (args[5] or not any(args[3])), is_slower=True)
+def _average_pool(x: Any, kernel: Any, stride: Any, padding: Any, *options: Any) -> Any:
+    parts = _pooled(x, kernel, stride, padding, [1])
+    return sum(parts[1:], parts[0]) / (options[-1] or len(parts))
+
+
+@RULES.add("binary_cross_entropy")
+def _binary_cross_entropy(p: Any, target: Any, weight: Any, reduction: int) -> Any:
+    """PyTorch bounds each logarithm at -100, and the slope in another way."""
+    rule = GradientRule([(target - 1) * T.maximum(T.log1p(-p), -100) - target * T.maximum(T.log(p), -100)])
+    [g] = rule.cotangents
+    [loss] = rule.attach([p, target], [g * (p - target) / T.maximum(p * (1 - p), 1e-12), -g * T.logit(p)])
+    loss = loss if weight is None else loss * weight
+    return loss if reduction == 0 else loss.mean() if reduction == 1 else loss.sum()
 
 
 # On a GPU, the cells of `torch.nn` reach these. The last result of each is for PyTorch's own backward pass.

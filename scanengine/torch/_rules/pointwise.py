@@ -49,6 +49,8 @@ RULES.add_all(
         "pow": lambda x, y: x**y,
         "maximum max.other": lambda x, y: T.maximum(x, y),
         "minimum min.other": lambda x, y: T.minimum(x, y),
+        "fmax": lambda x, y: T.where((x >= y) | T.isnan(y), x, y),
+        "fmin": lambda x, y: T.where((x <= y) | T.isnan(y), x, y),
         "logaddexp": T.logaddexp,
         "xlogy": T.xlogy,
         "special_xlog1py": T.xlog1py,

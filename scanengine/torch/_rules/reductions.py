@@ -111,3 +111,19 @@ def _norm(x: Any, order: Any, dim: Any, keepdim: bool) -> Any:
     if is_literal(order, math.inf) or is_literal(order, 1):
         return (T.sum if order == 1 else T.max)(abs(x), **options)
     return _root(T.sum(x * x if is_literal(order, 2) else abs(x) ** order, **options), order)
+
+
+@RULES.add("_cdist_forward", only_if=lambda x, y, order, mode: _is_usual_order(x, order), is_slower=True)
+def _distances(x: Any, y: Any, order: Any, _: Any) -> Any:
+    return _norm(x[..., None, :] - y[..., None, :, :], order, -1, False)
+
+
+def _is_plain_search(table: Any, *_: Any, sorter: Any, **options: Any) -> bool:
+    return len(table.shape) == 1 and sorter is None
+
+
+@RULES.add("searchsorted", promotion=Promotion.COMMON, only_if=_is_plain_search)
+def _search_sorted(
+    table: Any, x: Any, *, out_int32: bool, right: bool, side: str | None, sorter: None
+) -> Any:
+    return T.searchsorted(table, x, side or ("right" if right else "left"))

@@ -15,11 +15,9 @@ from pymc.model.core import BaseModel
 from pymc.util import treedict, treelist
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable, ancestors, graph_replace
-from pytensor.scan.op import Scan
 
 from scanengine.pymc._origins import trace_of
-from scanengine.pymc._partition import total_of, with_regions
-from scanengine.pymc._translate import inner_nodes
+from scanengine.pymc._partition import has_scan, with_regions
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, pm.__file__))
 
@@ -35,23 +33,28 @@ class Accelerated(BaseModel):
         if vars is None:
             vars = [*self.basic_RVs, *self.potentials]
         variables = list(vars) if isinstance(vars, list | tuple) else [vars]
-        # A density's Python function may close over the original's data.
-        terms = _replaced(super().logp(variables, jacobian=jacobian, sum=False), self._own_data)
-        traces = [trace_of(self.values_to_rvs.get(x, x)) for x in variables]
-        looped = [at for at, term in enumerate(terms) if _has_scan(term)]
+        terms = super().logp(variables, jacobian=jacobian, sum=False)
         found, obstacles = with_regions(
-            [terms[at] for at in looped],
-            [traces[at] for at in looped],
+            _replaced(terms, self._own_data),  # a density's Python function may close over the original's
+            [trace_of(self.values_to_rvs.get(x, x), or_library=True) for x in variables],
             summed=sum,
             check_bounds=self.check_bounds,
         )
         self._report(obstacles)
         if not sum:
-            replacements = dict(zip(looped, found, strict=True))
-            return [replacements.get(at, term) for at, term in enumerate(terms)]
-        total = total_of([*(term for at, term in enumerate(terms) if at not in looped), *found])
+            return found
+        [total] = found
         total.name = "__logp" + "_nojac" * (not jacobian) + f"_{self.name}" * bool(self.name)
         return total
+
+    @property
+    def unobserved_value_vars(self) -> list[Variable]:
+        """What a sampler records. A Deterministic that holds a Scan could cost as much as a whole draw."""
+        recorded = super().unobserved_value_vars
+        looped = [x for x in recorded if has_scan(x)]
+        found, _ = with_regions(looped, [()] * len(looped), summed=False, check_bounds=self.check_bounds)
+        compiled = {old: new.copy(name=old.name) for old, new in zip(looped, found, strict=True)}
+        return [compiled.get(x, x) for x in recorded]
 
     def copy(self) -> Accelerated:
         return _copied(self)
@@ -124,7 +127,3 @@ def _with_own_value(shared: SharedVariable) -> SharedVariable:
 def _replaced(graphs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     present = {x: replacements[x] for x in ancestors(graphs) if x in replacements}
     return graph_replace(list(graphs), present, strict=False) if present else list(graphs)
-
-
-def _has_scan(term: Variable) -> bool:
-    return any(isinstance(node.op, Scan) for node in inner_nodes([term]))

@@ -14,17 +14,17 @@ from pytensor.graph.traversal import toposort
 from scanengine._frontend import Frame, Origin, inherit, is_library
 
 Trace = tuple[tuple[str, int, str], ...]
-"""The file, line and function of each call, outermost first. It is empty if none is the user's."""
+"""The file, line and function of each call, outermost first."""
 
 _HERE = os.path.dirname(__file__) + os.sep
 
 
-def trace_of(x: Variable) -> Trace:
-    """Where `x` was made, as PyTensor recorded it."""
+def trace_of(x: Variable, *, or_library: bool = False) -> Trace:
+    """Where `x` was made. PyTensor records only the last few calls, which may all be a library's."""
     for frames in getattr(x.tag, "trace", ()):
         # A call that leads through this package asked for the log-density, and did not write it.
         start = max((at + 1 for at, frame in enumerate(frames) if frame[0].startswith(_HERE)), default=0)
-        if not all(is_library(frame[0]) for frame in frames[start:]):
+        if or_library or not all(is_library(frame[0]) for frame in frames[start:]):
             return tuple(tuple(frame[:3]) for frame in frames[start:])
     return ()
 

@@ -49,12 +49,16 @@ def _along(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda site, x: function(x.astype(site.dtype), axis=site.op.axis)
 
 
-def _factorising(translate: Callable[..., Any]) -> Rule:
-    return Rule(translate, factorises=True)
+def _lapack(translate: Callable[..., Any]) -> Rule:
+    return Rule(translate, is_lapack=True)
 
 
 def _cholesky(site: Site, x: Value) -> Value:
     return T.linalg.cholesky(x) if site.op.lower else T.linalg.cholesky(x.T).T
+
+
+def _solve_triangular(site: Site, a: Value, b: Value) -> Value:
+    return T.linalg.solve_triangular(a, b, lower=site.op.lower, unit_diagonal=site.op.unit_diagonal)
 
 
 def _cumulative(site: Site, x: Value) -> Value:
@@ -197,17 +201,15 @@ TABLE = Table(
         Convolve1d: arrays.convolve,
         KroneckerProduct: _plain(T.kron),
         constructors.BlockDiagonal: _plain(T.linalg.block_diag),
-        SolveTriangular: lambda site, a, b: T.linalg.solve_triangular(
-            a, b, lower=site.op.lower, unit_diagonal=site.op.unit_diagonal
-        ),
-        CholeskySolve: lambda site, factor, b: T.linalg.cho_solve((factor, site.op.lower), b),
-        Cholesky: _factorising(_cholesky),
-        Solve: _factorising(_plain(T.linalg.solve)),
-        SolveBilinearDiscreteLyapunov: _factorising(_plain(T.linalg.solve_discrete_lyapunov)),
-        Expm: _factorising(_plain(T.linalg.expm)),
-        summary.Det: _factorising(_plain(T.linalg.det)),
-        inverse.MatrixInverse: _factorising(_plain(T.linalg.inv)),
-        summary.SLogDet: _factorising(lambda site, x: list(T.linalg.slogdet(x))),
+        SolveTriangular: _lapack(_solve_triangular),
+        CholeskySolve: _lapack(lambda site, factor, b: T.linalg.cho_solve((factor, site.op.lower), b)),
+        Cholesky: _lapack(_cholesky),
+        Solve: _lapack(_plain(T.linalg.solve)),
+        SolveBilinearDiscreteLyapunov: _lapack(_plain(T.linalg.solve_discrete_lyapunov)),
+        Expm: _lapack(_plain(T.linalg.expm)),
+        summary.Det: _lapack(_plain(T.linalg.det)),
+        inverse.MatrixInverse: _lapack(_plain(T.linalg.inv)),
+        summary.SLogDet: _lapack(lambda site, x: list(T.linalg.slogdet(x))),
         # Control.
         Scan: Rule(control.scan, control.differentiated, is_composite=True),
         Blockwise: Rule(control.blockwise, is_composite=True),

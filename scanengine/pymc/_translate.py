@@ -58,7 +58,8 @@ class Rule:
     """Whether it translates the op's inner graph, or its core op."""
     takes_shapes: bool = False
     """Whether an operand may be a tuple."""
-    factorises: bool = False
+    is_lapack: bool = False
+    """Whether PyTensor calls LAPACK for it, which is faster on large matrices."""
 
 
 class Table:
@@ -89,9 +90,9 @@ class Table:
         others = [x.type for x in (*node.inputs, *node.outputs) if not _is_supported(x)]
         return found or [f"{name} of {kind}" for kind in others[:1]]
 
-    def factorises(self, node: Apply) -> bool:
+    def is_lapack(self, node: Apply) -> bool:
         rule = self.rule_for(node.op.core_op if isinstance(node.op, Blockwise) else node.op)
-        return rule is not None and rule.factorises
+        return rule is not None and rule.is_lapack
 
 
 @dataclass(frozen=True)

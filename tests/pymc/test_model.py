@@ -160,6 +160,24 @@ def test_a_function_that_asks_for_no_gradient_computes_none():
     ]
 
 
+def test_a_deterministic_that_holds_a_scan_is_compiled_too():
+    model = smoothing_model()
+    fast, point = accelerate(model), point_of(model)
+    assert names(fast.unobserved_value_vars) == names(model.unobserved_value_vars)
+    found, wanted = (m.compile_fn(m.unobserved_value_vars, inputs=m.value_vars) for m in (fast, model))
+    assert "ScanengineValues" in map(str, (node.op for node in found.f.maker.fgraph.apply_nodes))
+    np.testing.assert_allclose(np.hstack(found(point)), np.hstack(wanted(point)))
+
+
+def test_an_op_that_is_lacking_away_from_any_scan_is_not_mentioned():
+    with smoothing_model() as model:
+        pm.VonMises("angle", 0, model["sigma"])
+    with warnings.catch_warnings(action="error"):
+        fast = accelerate(model)
+    assert ops_in(fast) == ["ValueAndGradient"]
+    assert_agree(fast, model)
+
+
 def test_find_map_and_predictive_sampling_agree():
     model = smoothing_model()
     fast = accelerate(model)

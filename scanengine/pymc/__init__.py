@@ -13,8 +13,8 @@ from typing import Any
 
 __all__ = ["accelerate"]
 
-_OLDEST = {"pymc": (6, 3), "pytensor": (3, 3)}
-"""Before these, the ops that are translated had other operands, and lived in other modules."""
+_TRIED = {"pymc": ("6.3.2", "6.5.1"), "pytensor": ("3.3.8", "3.4.1")}
+"""The oldest and the newest. PyTensor 3.3.0 keeps some of the ops in other modules."""
 
 
 def accelerate(model: Any) -> Any:
@@ -30,23 +30,36 @@ def accelerate(model: Any) -> Any:
     Raises
     ------
     ImportError
-        If PyMC is not installed, or it or PyTensor is too old.
+        If PyMC is not installed, or is of a version that does not work.
     """
-    _check_versions()
-    from scanengine.pymc._model import accelerated
-
+    for name, (oldest, _) in _TRIED.items():
+        if _numbers(_installed(name)) < _numbers(oldest):
+            raise _unusable()
+    try:
+        from scanengine.pymc._model import accelerated
+    except (ImportError, AttributeError) as error:  # a later release has moved something
+        raise _unusable() from error
     return accelerated(model)
 
 
-def _check_versions() -> None:
-    for name, oldest in _OLDEST.items():
-        try:
-            found = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            found = None
-        if found is None or tuple(map(int, re.findall(r"\d+", found)[:2])) < oldest:
-            wanted = ".".join(map(str, oldest))
-            raise ImportError(
-                f"scanengine.pymc needs {name} {wanted} or later, but found {found or 'none'}; "
-                f'on Python 3.12 or later, run: pip install "{name}>={wanted}"'
-            )
+def _installed(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "none"
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _unusable() -> ImportError:
+    tried = [
+        f"{name} {oldest} to {newest} (found: {_installed(name)})"
+        for name, (oldest, newest) in _TRIED.items()
+    ]
+    wanted = [f'"{name}>={oldest},<={newest}"' for name, (oldest, newest) in _TRIED.items()]
+    return ImportError(
+        f"scanengine.pymc works with {' and '.join(tried)}; "
+        f"on Python 3.12 or later, run: pip install {' '.join(wanted)}"
+    )

@@ -22,6 +22,7 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import cached_property
 from scanengine.pymc._numba import jitted_call
+from scanengine.pymc._origins import origin_of, trace_of
 from scanengine.pymc._program import Parameter, Program
 from scanengine.pymc._table import TABLE
 from scanengine.pymc._translate import Translation, Value
@@ -41,7 +42,7 @@ class Region:
 
     @staticmethod
     def between(inputs: Sequence[Variable], outputs: Sequence[Variable], check_bounds: bool) -> Region:
-        own = [_as_tensor(x).type(x.name) for x in inputs]
+        own = list(map(_stand_in, inputs))
         memo = {old: _like(new, old) for old, new in zip(inputs, own, strict=True)}
         copies = clone_get_equiv(inputs, outputs, copy_inputs=False, copy_orphans=False, memo=memo)
         wrt = [at for at, x in enumerate(inputs) if _is_float(x) and not _is_data(x)]
@@ -68,7 +69,10 @@ class CompiledOp(Op):
         self.region = region
         self.input_types = [x.type for x in inputs]
         self.output_types = [x.type for x in outputs]
-        parameters = [Parameter(x.name, x.dtype, x.ndim, at in region.static) for at, x in enumerate(inputs)]
+        parameters = [
+            Parameter(x.name, x.dtype, x.ndim, trace_of(x), at in region.static)
+            for at, x in enumerate(inputs)
+        ]
         self.program = Program(self._build, parameters)
 
     def compute(self, outputs: list[T.TensorVariable], arguments: Sequence[Value]) -> list[T.TensorVariable]:
@@ -224,6 +228,12 @@ def _is_static(x: Variable) -> bool:
 
 def _as_tensor(x: Variable) -> Variable:
     return pt.tensor_from_scalar(x) if isinstance(x.type, ScalarType) else x
+
+
+def _stand_in(x: Variable) -> Variable:
+    result = _as_tensor(x).type(x.name)
+    result.tag.trace = [origin_of(x.owner) if x.owner else trace_of(x)]
+    return result
 
 
 def _like(tensor: Variable, other: Variable) -> Variable:

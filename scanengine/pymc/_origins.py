@@ -34,11 +34,9 @@ def origin_of(node: Apply) -> Trace:
     return getattr(node.tag, "scanengine_origin", ())
 
 
-def attributed_to(node: Apply) -> AbstractContextManager[None]:
-    """What is made in the block is blamed on the node's origin, if it has one."""
-    calls = [
-        Frame(file, name, line, text=linecache.getline(file, line)) for file, line, name in origin_of(node)
-    ]
+def attributed_to(trace: Trace) -> AbstractContextManager[None]:
+    """What is made in the block is blamed on `trace`, unless that is empty."""
+    calls = [Frame(file, name, line, text=linecache.getline(file, line)) for file, line, name in trace]
     return inherit(Origin(tuple(calls))) if calls else nullcontext()
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import entry_point, new_lock
+from scanengine.pymc._origins import Trace, attributed_to
 
 NEXT, FUNCTION, HANDLE, KEY = range(4)
 """A record is an array of int64: three addresses, the key, and then the sizes of all the results."""
@@ -24,8 +25,13 @@ class Parameter(NamedTuple):
     name: str | None
     dtype: str
     ndim: int
+    origin: Trace
     is_static: bool
     """Whether it is an integer whose value, in place of a shape, is a part of the key."""
+
+    def declared(self, shape: tuple[int, ...]) -> T.TensorVariable:
+        with attributed_to(self.origin):
+            return T.tensor(self.name, shape=shape, dtype=self.dtype)
 
 
 class Program:
@@ -58,7 +64,7 @@ class Program:
     def _compile(self, pairs: Sequence[tuple[Parameter, NDArray[Any]]], key: Sequence[int]) -> Any:
         # A sampler's chains are what runs in parallel, unless the user has chosen a number of threads.
         with se.config.change(floatX="float64", threads=se.config.threads or 1):
-            inputs = [T.tensor(each.name, shape=x.shape, dtype=each.dtype) for each, x in pairs]
+            inputs = [each.declared(x.shape) for each, x in pairs]
             values = [x.copy() if each.is_static else y for (each, x), y in zip(pairs, inputs, strict=True)]
             function = se.function(inputs, self._build(values), device="cpu", on_unused_input="ignore")
         examples = [x for _, x in pairs]

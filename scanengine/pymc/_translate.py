@@ -18,7 +18,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.type_other import NoneTypeT
 
 import scanengine.tensor as T
-from scanengine.pymc._origins import attributed_to
+from scanengine.pymc._origins import attributed_to, origin_of
 
 Value: TypeAlias = Any
 """A variable; an array, where it is known already; or a tuple of both, for a shape that is partly known."""
@@ -113,7 +113,7 @@ class Translation:
         nodes = list(toposort(outputs, blockers=inputs))
         selected = _selected(nodes)
         for node in nodes:
-            with attributed_to(node):
+            with attributed_to(origin_of(node)):
                 results = self.apply(node, [value_of(x) for x in node.inputs], is_selected=node in selected)
             values.update(zip(node.outputs, results, strict=True))
         return [_as_array(value_of(x)) for x in outputs]

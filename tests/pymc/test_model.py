@@ -221,6 +221,6 @@ def test_what_is_no_whole_model_is_refused():
 
 
 def test_a_version_that_is_too_old_is_refused(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", {"pymc": "6.3.2", "pytensor": "2.38.3"}.get)
-    with pytest.raises(ImportError, match=r"needs pytensor 3\.\d+ or later, but found 2\.38\.3"):
+    monkeypatch.setattr(importlib.metadata, "version", {"pymc": "6.3.2", "pytensor": "3.3.0"}.get)
+    with pytest.raises(ImportError, match=r"pytensor 3\.3\.8 to \S+ \(found: 3\.3\.0\)"):
         accelerate(smoothing_model())

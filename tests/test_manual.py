@@ -58,6 +58,11 @@ def cases(blocks):
     ]
 
 
+def skip_without_extras(block):
+    for name in re.findall(r"import (torch|pymc)\b", block.source):
+        pytest.importorskip(name)
+
+
 def printed_by(command, folder):
     flags = f"device=cpu,cache_dir={se.config.cache_dir}"
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
@@ -82,8 +87,7 @@ def test_every_block_is_of_a_kind_that_is_tested():
 
 @pytest.mark.parametrize("program", cases(programs_in(BLOCKS)))
 def test_a_program_runs_and_passes_its_own_assertions(program, tmp_path):
-    if "import torch" in program.source:
-        pytest.importorskip("torch")
+    skip_without_extras(program)
     ending = f"{AFTERWARDS.get(program.page, '')}\nprint('the end')"
     (tmp_path / "model.py").write_text(program.source + ending, "utf-8")
     assert printed_by("python model.py", tmp_path).endswith("the end\n")
@@ -93,6 +97,7 @@ def test_a_program_runs_and_passes_its_own_assertions(program, tmp_path):
 def test_a_program_prints_or_raises_what_is_shown(block):
     if 'device="cuda"' in block.source and "CUDASIM" not in os.environ:
         pytest.skip("the output is that of the simulated device")
+    skip_without_extras(block)
     with contextlib.redirect_stdout(io.StringIO()) as printed, se.config.change(**vars(se.config)):
         if (error := run(block.source)) is not None:
             print(error)
@@ -155,6 +160,7 @@ def test_the_readme_leads_to_every_page():
         ("scanengine.nn.init", "nn"),
         ("scanengine.nn.optim", "nn"),
         ("scanengine.torch", "torch"),
+        ("scanengine.pymc", "pymc"),
     ],
 )
 def test_every_public_name_is_in_the_manual(module, page):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+import scanengine.torch
 from scanengine._frontend import current_origin, new_lock, without_full_collections
 from scanengine.torch._errors import CompileError, refusal
 from scanengine.torch._explain import explain
@@ -65,8 +67,13 @@ class Compiled:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundMethod(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self._fn, self._fallback)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it decorates a function, and otherwise by the public call that makes it again."""
+        owner: Any = sys.modules.get(getattr(self._fn, "__module__", ""))
+        for name in (qualified := getattr(self._fn, "__qualname__", "")).split("."):
+            owner = getattr(owner, name, None)
+        again = functools.partial(scanengine.torch.compile, fallback=self._fallback)
+        return qualified if owner is self else (again, (self._fn,))
 
     def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, Heap]:
         refuse_transforms()
@@ -114,6 +121,8 @@ class Compiled:
                 regions[-1].statements[-1].site.origin,
                 "make the steps alike, with torch.where and masks in place of Python's branches",
             )
+        for region in regions:
+            region.lower()
         calls = (part for part in plan.parts if isinstance(part, Call) and part.op not in (SELECT, NARROW))
         repeated = Counter((call.site, call.op) for call in calls).most_common(1)
         if repeated and repeated[0][1] >= _LONG_LOOP:
@@ -152,7 +161,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         return str(self._compiled.explain(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        if "_original" not in vars(self):  # while it is unpickled
+        if name.startswith("__"):  # or a deep copy would be the original's
             raise AttributeError(name)
         return getattr(self._original, name)
 
@@ -175,6 +184,9 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._original._load_from_state_dict(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return self._compiled.__reduce__()
 
     def __repr__(self) -> str:
         return f"CompiledModule({self._original!r})"

@@ -116,11 +116,18 @@ def _overwritten(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def _strided(x: torch.Tensor, size: Any, stride: Any, offset: int) -> torch.Tensor:
+    x = x.contiguous()
+    return x.as_strided(size, stride, x.storage_offset() + offset)
+
+
 SELECT, NARROW, SLICE = map(operator_of, (aten.select.int, aten.narrow.default, aten.slice.Tensor))
 PERMUTE, RESHAPE, EXPAND = map(operator_of, (aten.permute.default, aten.reshape.default, aten.expand.default))
 STACK, CAT, FLIP = map(operator_of, (aten.stack.default, aten.cat.default, aten.flip.default))
 FULL, CONVERT, DETACH = map(operator_of, (aten.full.default, aten._to_copy.default, aten.detach.default))
 PUT_ROW, PUT_SLICE = map(operator_of, (aten.select_scatter.default, aten.slice_scatter.default))
+STRIDED = _own("as_strided", "x size stride offset", _strided)
+"""That of the elements in row-major order, wherever they lie."""
 OVERWRITE = _own("overwrite", "old new", _overwritten)
 """The elements of `new` with the gradient of `old`, as after a write that autograd did not see."""
 COTANGENTS = _own("cotangents", "values")

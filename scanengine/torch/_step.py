@@ -116,6 +116,7 @@ class Step:
         self._carried = list(following)
         statements = [*before.statements, loop, *after.statements]
         self._region = Region(statements, [*(carry.final for carry in carries), *stacked])
+        self._region.lower()
         self._given = [x for x in free_values(self._hoisted, self._region.operands) if x in self._sources]
         # The rest would keep the tensors of this one call alive.
         self._inputs = [each._replace(source=0) for each in inputs]

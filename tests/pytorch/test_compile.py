@@ -223,6 +223,31 @@ def test_autocast_is_followed_and_its_old_casts_are_not_kept(dtype):
     assert_same_step(fast, model, x)
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_may_lie_inside_the_function(is_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    model, x = nn.Linear(2, 2), torch.randn(5, 2, requires_grad=True)
+    found = []
+    for each in (compile, lambda fn: fn):
+        model.zero_grad()
+        y = each(lambda x: running_sum(checkpoint(model, x, use_reentrant=is_reentrant)))(x)
+        assert model.weight.grad is None
+        y.sin().sum().backward()
+        found.append(model.weight.grad)
+    torch.testing.assert_close(*found)
+
+
+def test_outside_the_loop_an_operator_may_depend_on_strides():
+    window = torch.hann_window(4, dtype=torch.float64)
+
+    def fn(x):
+        y = running_sum(x.T.contiguous()[1:].as_strided((6, 2), (2, 1), 13)).T.contiguous()
+        return torch.stft(y, 4, window=window, return_complex=True).abs()
+
+    assert_matches_eager(fn, randn(12, 3), calls=2)
+
+
 def test_a_function_outside_the_loop_still_runs_under_autocast():
     class Product(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x @ x.T)

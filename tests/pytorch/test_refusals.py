@@ -119,6 +119,19 @@ def strided(h):
     return h.as_strided((2,), (0,)) + 1
 
 
+@refused("a tensor's address")
+def addressed(h):
+    return h + (h.data_ptr() > 0)
+
+
+@refused("written behind PyTorch's back")
+def by_an_extension(h):
+    out = torch.empty_like(h)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        out.copy_(h)
+    return out + 1
+
+
 class Opaque(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -68,6 +68,12 @@ def test_it_follows_a_layer_under_bfloat16_autocast(door, backend):
     torch.testing.assert_close(got, expected, rtol=0.05, atol=0.2)
 
 
+def test_a_compiled_module_can_be_given_to_it():
+    x = torch.randn(7, 2, 3)
+    ours = torch.compile(compile(Net(looped)), backend="aot_eager")
+    torch.testing.assert_close(step(ours, x), step(Net(looped), x), rtol=1e-4, atol=1e-4)
+
+
 def test_wrap_widens_only_where_precisions_are_mixed():
     add, half = wrap(lambda a, b: a + b), torch.ones(2, dtype=torch.bfloat16)
     with torch.autocast("cpu", dtype=torch.bfloat16):

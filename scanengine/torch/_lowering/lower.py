@@ -8,6 +8,7 @@ from typing import Any
 import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import Function, GradientRule, inherit, seeded_stream
+from scanengine.torch._errors import refusal
 from scanengine.torch._ir import COTANGENTS, FUNCTION, NARROW, OVERWRITE, SELECT, Call, Loop, Value, walk
 from scanengine.torch._lowering.template import Affine, Linear, Real, Size, Table, Template
 from scanengine.torch._rules import apply_rule, window
@@ -79,7 +80,11 @@ class _Lowering:
         if call.op is OVERWRITE:
             rule = GradientRule(arguments[1:])
             return rule.attach(arguments[:1], rule.cotangents)
-        results = apply_rule(call, arguments, self._stream)
+        try:
+            results = apply_rule(call, arguments, self._stream)
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
+            way_out = "write it in simpler operations, or do it outside the compiled function"
+            raise refusal(f"`{call.op.run}` with these arguments", call.site.origin, way_out) from error
         return list(map(se.disconnected_grad, results)) if call.is_detached else results
 
     def _loop(self, loop: Loop) -> list[T.TensorVariable]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
@@ -59,9 +58,9 @@ class Region:
             self._anchor = torch.empty((template.length, 0), dtype=torch.bool, device="cpu")
             self._no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return _program_for(self.template, engine_device([self._device]))
+    def lower(self) -> None:
+        """Find or make the program, whose code is generated at its first run."""
+        self._program = _program_for(self.template, engine_device([self._device]))
 
     def run(self, operands: Sequence[Tensor], length: int | None = None) -> list[Tensor]:
         """A `length` of its own is for a loop that takes all its rows from `operands`."""
@@ -69,7 +68,7 @@ class Region:
         seed = torch.randint(2**62, (), device="cpu") if self._draws else self._no_seed
         anchor = self._anchor if length is None else self._anchor.new_empty((length, 0))
         arguments = [x.to(device) for x in operands] if self._has_other_devices else operands
-        results = run(self.program.name, [*arguments, *self._numbers, anchor, seed])
+        results = run(self._program.name, [*arguments, *self._numbers, anchor, seed])
         if self._has_other_devices:
             return [y.to(value.device) for y, value in zip(results, self.results, strict=True)]
         return results

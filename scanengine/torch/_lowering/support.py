@@ -34,7 +34,7 @@ def why_unsupported(call: Call) -> tuple[str, str] | None:
     if call.op in (COTANGENTS, FUNCTION, OVERWRITE) or rule_for(call):
         return None
     return (
-        f"the operation `{call.op.run}`",
+        f"the operation `{call.op.run if call.op.overload else call.op.name}`",
         "do it for all steps at once, before or after the loop, or write it in simpler operations",
     )
 

@@ -16,7 +16,8 @@ from scanengine._frontend import new_lock
 from scanengine.torch._ir import COTANGENTS, FUNCTION, Application, Value, free_values
 from scanengine.torch._modes import casts
 from scanengine.torch._record.memory import Alias
-from scanengine.torch._record.recorder import Recorder, tensors_in
+from scanengine.torch._record.recorder import Recorder, random_state, tensors_in
+from scanengine.torch._record.tracker import FOREIGN, unrecorded
 
 current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 _patching = new_lock()
@@ -57,7 +58,8 @@ class _Application:
         self._recorder, self._builder = recorder, recorder.builder
         self._function, self._args = function, args
         self._site = recorder.move_here()
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
+            recorder.check_random_state()
             self._arguments = tuple(recorder.read(x) if isinstance(x, Tensor) else x for x in args)
         self._writes = {id(x): recorder.alias(x).memory.root.writes for x in args if isinstance(x, Tensor)}
         self._saved: list[Tensor] = []
@@ -71,18 +73,21 @@ class _Application:
                 result = apply()
                 returned = list(result) if isinstance(result, tuple) else [result]
                 outputs = [y for y in returned if isinstance(y, Tensor)]
-                with _unrecorded():
-                    aliases = list(map(recorder.alias, outputs))
-                    values = [alias.read() for alias in aliases]
+                with unrecorded():
+                    if not all(map(recorder.known_alias, outputs)):
+                        recorder.refuse("a tensor that no operator of PyTorch's has made", FOREIGN)
+                    aliases, values = list(map(recorder.alias, outputs)), list(map(recorder.read, outputs))
                 read = free_values(builder.statements[began:], values)
                 placeholders, pairs = self._backward(returned, values)
         finally:
             reason, (recorder.refusal, recorder.site) = recorder.refusal, outer
             builder.is_nested, builder.site = False, self._site
+            with unrecorded():
+                recorder.random_state = random_state()  # which a backward may have put back
             self._saved.clear()
         if reason and any(not isinstance(y, Tensor | None) for y in returned):
             recorder.refusal = recorder.refusal or reason
-        with _unrecorded():
+        with unrecorded():
             self._finish(outputs, aliases, (values, placeholders, *pairs), reason, read)
         return result
 
@@ -129,7 +134,7 @@ class _Application:
     ) -> tuple[Any, tuple[list[Value], ...]]:
         """Run it on zeros. Gives the first placeholder, the arguments that get gradients, and those."""
         recorder, builder = self._recorder, self._builder
-        with _unrecorded():
+        with unrecorded():
             nodes = [y.grad_fn for y in returned if isinstance(y, Tensor)]
             context = next((x for x in nodes if type(x) is self._function._backward_cls), None)
             if context is None or recorder.refusal or not torch.is_grad_enabled():
@@ -149,7 +154,7 @@ class _Application:
                 pairs = [
                     (x, g.sum_to_size(x.shape)) for x, g, is_needed in given if is_needed and g is not None
                 ]
-            with _unrecorded():
+            with unrecorded():
                 gradients = [builder.convert(recorder.read(g), x) for x, g in pairs]
             return results[0], ([x for x, _ in pairs], gradients)
         except Exception as error:
@@ -160,9 +165,3 @@ class _Application:
             return None, ([], [])
         finally:
             recorder.backward_began = None
-
-
-@contextmanager
-def _unrecorded() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from scanengine.torch._modes import Casts, casts
 from scanengine.torch._record.recorder import USE_WHERE, Recorder, tensors_in
+from scanengine.torch._record.tracker import FOREIGN
 from scanengine.torch._sites import Site
 
 _METADATA = frozenset(["size", "dim", "numel", "__len__", "stride", "is_floating_point", "is_contiguous"])
@@ -26,6 +27,7 @@ _REFUSED = {
     **dict.fromkeys(["numpy", "__array__", "__dlpack__", "apply_", "map_", "map2_"], _NUMPY),
     **dict.fromkeys(["register_hook", "retain_grad", "register_post_accumulate_grad_hook"], _HOOK),
     **dict.fromkeys(["backward", "grad"], _GRADIENT),
+    **dict.fromkeys(["data_ptr", "__cuda_array_interface__.__get__"], ("a tensor's address", FOREIGN)),
     "data.__set__": ("an assignment to `.data`", "use a new tensor, or `copy_` under torch.no_grad()"),
     "grad.__get__": ("a use of `.grad`", "pass the gradient in as an argument"),
     "grad.__set__": ("a use of `.grad`", "set it outside the call"),
@@ -90,6 +92,8 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         recorder, read = self._recorder, []
         if name in _REFUSED:
             recorder.refuse(*_REFUSED[name])
+            if _REFUSED[name] is _GRADIENT:  # which must not reach the weights' own `grad`
+                raise RuntimeError("a recording has no backward pass")
         elif name in _NUMBERS:
             read = args[:1]
         elif name in _FROM_DATA:

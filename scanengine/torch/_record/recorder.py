@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -13,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scanengine.torch._errors import CompileError, refusal
-from scanengine.torch._ir import SELECT, Builder, Operator, Value, aten, operator_of
+from scanengine.torch._ir import SELECT, STRIDED, Operator, Value, aten, operator_of
 from scanengine.torch._record.memory import Alias, Memory
+from scanengine.torch._record.tracker import Tracker
 from scanengine.torch._record.views import KNOWN_VIEWS, UNTRACKED, View, views_of
 from scanengine.torch._sites import Site, site_below
 
@@ -35,23 +33,6 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 USE_WHERE = "choose with torch.where and keep numbers as tensors, or pass the number in as an argument"
 
 
-@dataclass
-class External:
-    """A tensor that was there before the recording."""
-
-    tensor: Tensor
-    value: Value
-    memory: Memory
-    was_active: bool
-    backup: Tensor | None = None
-    """Its elements, once something writes to it."""
-    is_detached: bool = False
-    """Whether ``detach_`` was called on it."""
-    is_versioned: bool = False
-    """Whether autograd was told of a write."""
-    shares_memory: bool = False
-
-
 def tensors_in(x: Any) -> Iterator[Tensor]:
     if isinstance(x, Tensor):
         yield x
@@ -64,19 +45,13 @@ def random_state() -> list[Tensor]:
     return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
 
 
-class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """It sits below autograd and autocast, whose work it sees and whose flags it follows.
-
-    A refusal waits until the code has finished, so that a wrong shape further on is reported first.
-    """
+class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
+    """It sits below autograd and autocast, whose work it sees and whose flags it follows."""
 
     def __init__(self, entry: FrameType) -> None:
         super().__init__()
         self.entry = entry
-        self.builder = Builder()
-        self.externals: dict[Memory, External] = {}
         self.constants: dict[Value, Tensor] = {}
-        self.refusal: CompileError | None = None
         self.history: list[Site] = []
         self.site: Site | None = None
         """That of the Python-level call in progress."""
@@ -85,99 +60,24 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.allows_items = False
         self.indices: Sequence[Tensor] = ()
         """The scalar tensors in the key of the indexing in progress."""
-        self.backward_began: int | None = None
-        """While a `torch.autograd.Function`'s backward runs, the number of calls before it."""
         self.random_state: list[Tensor] | None = None
         self.borrowed: list[tuple[Tensor, Value, Memory, Site]] = []
         """The constants whose memory is a NumPy array's."""
         self._index: Value | None = None
-        self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
-        self._storages: dict[int, tuple[weakref.ref[Any], Memory]] = {}
         self._interned: dict[Any, Value] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the callers keep PyTorch's compiler out, without the seconds that importing it takes
 
-    def refuse(self, what: str, way_out: str) -> None:
-        self.refusal = self.refusal or refusal(what, self.builder.site.origin, way_out)
-
     def move_here(self) -> Site:
         self.builder.site = site_below(self.entry)
         return self.builder.site
-
-    # Tensors.
-
-    def bind(self, tensor: Tensor, alias: Alias) -> None:
-        self._aliases[id(tensor)] = weakref.ref(tensor), alias
-
-    def known_alias(self, tensor: Tensor) -> Alias | None:
-        found = self._aliases.get(id(tensor))
-        return found[1] if found and found[0]() is tensor else None
-
-    def alias(self, tensor: Tensor) -> Alias:
-        return self.known_alias(tensor) or self._adopt(tensor)
-
-    def create(self, tensor: Tensor, value: Value, *, is_active: bool = False) -> Alias:
-        """`tensor` has memory of its own, which holds `value`."""
-        self.bind(tensor, alias := Alias(Memory(self.builder, value, is_active=is_active)))
-        if tensor.layout is torch.strided:
-            storage = tensor.untyped_storage()
-            self._storages[id(storage)] = weakref.ref(storage), alias.memory
-        return alias
-
-    def _memory_under(self, tensor: Tensor) -> Memory | None:
-        storage = tensor.untyped_storage() if tensor.layout is torch.strided else None
-        found = self._storages.get(id(storage))
-        return found[1] if found and found[0]() is storage else None
-
-    def _adopt(self, tensor: Tensor) -> Alias:
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_nested:
-            self.refuse(f"a tensor of the class {type(tensor).__name__}", "pass plain tensors")
-        value, sibling = Value.of(tensor), self._memory_under(tensor)
-        value.is_parameter = isinstance(tensor, torch.nn.Parameter)
-        alias = self.create(tensor, value, is_active=tensor.requires_grad)
-        alias.memory.born = -1
-        own = self.externals[alias.memory] = External(tensor, value, alias.memory, tensor.requires_grad)
-        if other := sibling and self.externals.get(sibling):
-            own.shares_memory = other.shares_memory = True
-            if other.backup is not None:
-                self._refuse_shared_write()
-        elif sibling:
-            self.refuse(
-                "a tensor that was made from another's memory behind PyTorch's back, as by nn.Parameter(x)",
-                "make it before the call, or use the other tensor itself",
-            )
-        return alias
-
-    def read(self, tensor: Tensor) -> Value:
-        return self.checked_alias(tensor).read()
-
-    def checked_alias(self, tensor: Tensor) -> Alias:
-        """Autograd has the last word on what has a gradient, since it sees what no operator shows."""
-        alias = self.alias(tensor)
-        if tensor.requires_grad == alias.memory.is_active or self.builder.is_nested:
-            return alias
-        if not tensor.requires_grad:
-            self.bind(tensor, alias := self._detached(alias))
-        elif tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf):
-            alias.memory.is_active = True
-        else:
-            self.refuse(
-                "a tensor whose derivative comes from TorchScript or from C++",
-                "use the Python source of that function, or call it outside the compiled one",
-            )
-        return alias
-
-    def _detached(self, alias: Alias) -> Alias:
-        return Alias(alias.memory.fork(alias.path, alias.read()))
 
     def _encoded(self, x: Any) -> Any:
         if isinstance(x, Tensor):
             return self.read(x)
         return [self._encoded(item) for item in x] if isinstance(x, list | tuple) else x
-
-    # Operators.
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -204,6 +104,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _view(self, op: Operator, arguments: list[Any]) -> Any:
         base = arguments[0]
         alias, shape, result = self._base_of_view(base), tuple(base.shape), op.call(arguments)
+        if op.written and alias.memory.root in self.externals and not alias.path:
+            self.refuse(
+                "a change of an argument's or a weight's shape in place", "use the operation without `_`"
+            )
         if op is SELECT and self._index is not None:
             arguments[2], self._index = self._index, None
         results = list(tensors_in(result))
@@ -268,6 +172,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             has_gradient = is_active and (tensor.is_floating_point() or tensor.is_complex())
             if id(tensor) not in old_shapes:
                 self.create(tensor, value, is_active=has_gradient)
+                if op.name in _FILLED and tensor.layout is torch.strided:
+                    self.fill(tensor, _filler(op, arguments))
             elif old_shapes[id(tensor)] != tensor.shape or torch.Tag.inplace_view in op.run.tags:
                 self._resized(tensor, value, old_shapes[id(tensor)].numel())
             elif updates_statistics:
@@ -283,9 +189,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         is_detached = not torch.is_grad_enabled() and self.backward_began is None
         is_plain = tensors[0].layout is torch.strided
         if name in _FILLED and is_plain:
-            names = [parameter.name for parameter in op.parameters]
-            number = arguments[names.index(given)] if isinstance(given := _FILLED[name], str) else given
-            return [builder.full(results[0], number)]
+            return [builder.full(results[0], _filler(op, arguments))]
         if name in ("clone", "_to_copy", "copy", "fill") and is_plain:
             source = arguments[name in ("copy", "fill")]
             if not isinstance(source, Value):
@@ -298,18 +202,21 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _is_view(self, op: Operator, arguments: list[Any], encoded: list[Any], results: list[Tensor]) -> bool:
         """Bind the result of an operator that is not among `KNOWN_VIEWS`, if it proves to be one."""
-        base, result = arguments[0] if arguments else None, results[0]
         if op.name in _FILLED or not any(map(self._memory_under, results)):
             return False
+        base, result = arguments[0], results[0]
         is_simple = len(results) == 1 and isinstance(base, Tensor)
         if not is_simple or self._memory_under(base) is not self._memory_under(result):
             self.refuse(f"`{op.run}`, whose results share memory in an unknown way", "call it outside")
             return False
         if op.name == "as_strided":
-            self.refuse("as_strided, which depends on a tensor's layout", "use slices, unfold or reshape")
-        alias = self._base_of_view(base)
+            op, encoded = STRIDED, [base, *arguments[1:3], result.storage_offset() - base.storage_offset()]
+            last = sum((n - 1) * stride for n, stride in zip(result.shape, result.stride(), strict=True))
+            if not (base.is_contiguous() and 0 <= encoded[3] < base.numel() - last):
+                self.refuse("as_strided beyond a tensor, or of one that is not contiguous", "use unfold")
         rest = tuple(tuple(x) if isinstance(x, list) else x for x in encoded[1:])
-        self.bind(result, alias.viewed(self.builder, View(op, rest, tuple(result.shape), result.dtype)))
+        view = View(op, rest, tuple(result.shape), result.dtype)
+        self.bind(result, self._base_of_view(base).viewed(self.builder, view))
         return True
 
     def _check(self, op: Operator, arguments: list[Any], encoded: list[Any], result: Any) -> None:
@@ -346,46 +253,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if self.random_state and not all(map(torch.equal, self.random_state, random_state())):
             self.refuse("code that seeds PyTorch's generator", "seed it before the call")
 
-    # Writes.
 
-    def _prepare_write(self, tensor: Tensor, *, is_declared: bool) -> None:
-        alias = self.checked_alias(tensor)
-        memory = alias.memory
-        if not all(view.is_writable for view in (*memory.path, *alias.path)):
-            self.refuse("a write through an expanded or unusual view", "write to a clone, or to its base")
-        if memory.is_unversioned and memory.root.is_saved:
-            self.refuse(
-                "a write through `.data` to a tensor that the backward pass reads",
-                "make a new tensor; `x + (y - x).detach()` is `y` with the gradient of `x`",
-            )
-        if self.backward_began is not None and memory.root.born < self.backward_began:
-            self.refuse("a backward that writes to a tensor which it did not make", "write to a clone")
-        if external := self.externals.get(memory.root):
-            external.is_versioned |= is_declared and not memory.is_unversioned
-            if external.shares_memory:
-                self._refuse_shared_write()
-            if external.backup is None:
-                external.backup = external.tensor.detach().clone()
-
-    def _refuse_shared_write(self) -> None:
-        self.refuse("a write to a tensor that shares its memory with another", "pass a clone of one of them")
-
-    def write(self, tensor: Tensor, value: Value, *, is_active: bool) -> None:
-        alias = self.alias(tensor)
-        memory = alias.memory
-        if not all(view.is_writable for view in (*memory.path, *alias.path)):
-            return  # it has been refused
-        if torch.is_grad_enabled() or self.backward_began is not None:
-            memory.write(alias.path, value)
-            memory.is_active |= is_active
-        else:
-            memory.overwrite(alias.path, value)
-
-    def _resized(self, tensor: Tensor, value: Value, old_count: int) -> None:
-        """An empty tensor may grow, as it does when it is given for `out`."""
-        if old_count or self.alias(tensor).memory.root in self.externals:
-            self.refuse("a change of a tensor's size or memory in place", "make a new tensor")
-        self.create(tensor, value)
+def _filler(op: Operator, arguments: Sequence[Any]) -> Any:
+    names = [parameter.name for parameter in op.parameters]
+    return arguments[names.index(given)] if isinstance(given := _FILLED[op.name], str) else given
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from scanengine.torch._lowering.region import Region
 from scanengine.torch._record.effects import Thawer
 from scanengine.torch._record.recording import Input, Recording, stand_in_for
 from scanengine.torch._replay import Replay
+from scanengine.torch._rolling.complex_parts import split_complex
 from scanengine.torch._rolling.roll import roll
 from scanengine.torch._rolling.sink import sink_into_loops
 
@@ -23,7 +24,7 @@ from scanengine.torch._rolling.sink import sink_into_loops
 class Plan:
     def __init__(self, recording: Recording) -> None:
         self._constants, needed = dict(recording.constants), recording.needed
-        statements = fold_constants(roll(recording.calls, needed), self._constants)
+        statements = fold_constants(roll(split_complex(recording.calls, needed), needed), self._constants)
         self.parts = partition(sink_into_loops(statements, needed), needed)
         self._runs = [(part if isinstance(part, Region) else Replay(part)).run for part in self.parts]
         last_use = {x: at for at, part in enumerate(self.parts) for x in part.operands}

@@ -238,6 +238,14 @@ def test_a_checkpoint_may_lie_inside_the_function(is_reentrant):
     torch.testing.assert_close(*found)
 
 
+def test_a_lazy_conjugate_keeps_its_gradient():
+    def fn(x):
+        spectrum = torch.fft.rfft(x, dim=1)
+        return running_sum(torch.fft.irfft(spectrum * spectrum.conj() + spectrum.conj().imag * x[:, :3]))
+
+    assert_matches_eager(fn, randn(5, 4))
+
+
 def test_outside_the_loop_an_operator_may_depend_on_strides():
     window = torch.hann_window(4, dtype=torch.float64)
 

@@ -359,6 +359,34 @@ def selective_backwards(x, w):
     return (torch.stack(hs, 2).tanh() * (x @ a).transpose(0, 1)[:, None]).mean(-1), h
 
 
+@rolls_into(STEPS)
+def linear_recurrent_unit(x, w):
+    pole, drive = torch.exp(-w[0].exp() + 1j * w[1]), x.to(torch.complex128) @ torch.complex(w, w.T)
+    h, hs = torch.zeros_like(drive[0]), []
+    for t in range(STEPS):
+        hs.append(h := pole * h + drive[t])
+    return (torch.stack(hs) @ (w * (1 - 2j))).real, torch.view_as_real(h.sqrt())
+
+
+@rolls_into(STEPS)
+def rotating(x, w):
+    h, total = torch.complex(x[0], x[1]), x.new_zeros(())
+    for t, row in enumerate(x):
+        h = (h * torch.polar(row.sigmoid(), row) - row) / (2 + h.conj() * 0.1j) + complex(0.1, t / 9)
+        h = h @ torch.view_as_complex(w[..., None].repeat(1, 1, 2)) / 2 + (1j * h.imag).exp().mean(0)
+        total = total + (h * (row > 0)).abs().sum() + (row - h.flip(0).detach()).imag[0, 0]
+    return total
+
+
+@rolls_into(STEPS)
+def with_a_distribution(x, w):
+    mean, covariance, total = x[0, 0], torch.eye(3, dtype=x.dtype), x.new_zeros(())
+    for row in x:
+        mean, covariance = w @ mean + row[1], w @ covariance @ w.T + torch.eye(3)
+        total = total + torch.distributions.MultivariateNormal(mean, covariance).log_prob(row[0])
+    return total
+
+
 @pytest.mark.parametrize("name", ["selective", "selective_backwards"])
 def test_the_large_arrays_round_a_loop_are_never_made(name):
     fast = compile(LOOPS[name][0])

@@ -62,7 +62,7 @@ def unknown(h):
 
 @refused("complex numbers")
 def rotating(h):
-    return (h * 1j).imag
+    return (h * 1j).sqrt().imag
 
 
 @refused("a hook on a tensor")

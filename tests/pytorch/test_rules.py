@@ -117,6 +117,7 @@ EXPRESSIONS = [
     "torch.fmax(x, y), torch.fmin(x, y), torch.cdist(x, y), torch.cdist(x, x, 1)",
     "torch.searchsorted(x[2].sort()[0], y), torch.searchsorted(x[2].sort()[0], y, right=True)",
     "x + torch.linspace(0, 1, 4) + torch.arange(0, 1, 0.25)",
+    "x.index_put((i,), y), x.index_copy(0, i, y), x.scatter(1, i.expand(3, 3), y[:, :3])",
     "F.pixel_shuffle(x.T[..., None], 2), F.pixel_unshuffle(x[None, :2], 2)",
     "F.scaled_dot_product_attention(x[None, None], y[None, None], x[None, None], is_causal=True)",
 ]

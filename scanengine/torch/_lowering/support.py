@@ -26,7 +26,7 @@ def why_unsupported(call: Call) -> tuple[str, str] | None:
     """What is in the way, and the way out."""
     for x in (*call.operands, *call.results):
         if x.dtype.is_complex:
-            return "complex numbers", "keep the real and the imaginary parts in tensors of their own"
+            return "these complex numbers", "keep the real and the imaginary parts in tensors of their own"
         if x.dtype not in ENGINE_DTYPES:
             return f"a tensor of {x.dtype}", "convert it to another dtype before the loop"
         if x.device.type not in ("cpu", "cuda"):

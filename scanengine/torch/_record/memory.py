@@ -108,6 +108,8 @@ class Memory:
         self.born = len(builder.statements)
         self.is_active = is_active
         """Whether it requires a gradient."""
+        self.is_below_autograd = False
+        """Whether it may be a temporary of PyTorch's own, whose `requires_grad` means nothing."""
         self.is_saved = False
         """Whether autograd has kept it for a backward pass."""
         self.is_unversioned = False

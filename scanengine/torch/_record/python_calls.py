@@ -94,6 +94,8 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
             recorder.refuse(*_REFUSED[name])
             if _REFUSED[name] is _GRADIENT:  # which must not reach the weights' own `grad`
                 raise RuntimeError("a recording has no backward pass")
+        elif name in _NUMBERS and _is_validation(recorder.builder.site):
+            recorder.allows_items = True
         elif name in _NUMBERS:
             read = args[:1]
         elif name in _FROM_DATA:
@@ -135,6 +137,11 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         if name == "data.__get__":
             recorder.alias(result).memory.is_unversioned = True
         return result
+
+
+def _is_validation(site: Site) -> bool:
+    """Whether a distribution is checking its arguments, which it does while recording and not later."""
+    return bool(site.calls) and site.calls[-1].filename == torch.distributions.constraints.__file__
 
 
 def _is_packed(args: Any) -> bool:

@@ -171,9 +171,7 @@ class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
         for tensor, value in zip(tensors, values, strict=True):
             has_gradient = is_active and (tensor.is_floating_point() or tensor.is_complex())
             if id(tensor) not in old_shapes:
-                self.create(tensor, value, is_active=has_gradient)
-                if op.name in _FILLED and tensor.layout is torch.strided:
-                    self.fill(tensor, _filler(op, arguments))
+                self._create_result(op, arguments, tensor, value, is_active=has_gradient)
             elif old_shapes[id(tensor)] != tensor.shape or torch.Tag.inplace_view in op.run.tags:
                 self._resized(tensor, value, old_shapes[id(tensor)].numel())
             elif updates_statistics:
@@ -181,6 +179,15 @@ class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
             else:
                 self.write(tensor, value, is_active=has_gradient)
         return result
+
+    def _create_result(
+        self, op: Operator, arguments: list[Any], tensor: Tensor, value: Value, *, is_active: bool
+    ) -> None:
+        memory = self.create(tensor, value, is_active=is_active).memory
+        if op.name == "clone":  # by which a lazy conjugate or negative is resolved for any operator
+            memory.is_below_autograd = arguments[0].is_conj() or arguments[0].is_neg()
+        elif op.name in _FILLED and tensor.layout is torch.strided:
+            self.fill(tensor, _filler(op, arguments))
 
     def _results(self, op: Operator, arguments: list[Any], tensors: Sequence[Tensor]) -> Sequence[Value]:
         """Append the call, in normal form if it only fills or copies."""

@@ -123,6 +123,8 @@ class Tracker:
         alias = self.alias(tensor)
         if tensor.requires_grad == alias.memory.is_active or self.builder.is_nested:
             return alias
+        if not tensor.requires_grad and alias.memory.is_below_autograd:
+            return alias
         if not tensor.requires_grad:
             self.bind(tensor, alias := self._detached(alias))
         elif tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf):

@@ -9,6 +9,7 @@ import torch
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine._frontend import GradientRule
 from scanengine.torch._rules.rule import Promotion, Rules, Variable, scaled
 
 RULES = Rules(Promotion.NONE)
@@ -49,7 +50,7 @@ RULES.add_all(
         "index_select": lambda x, dim, index: _at(x, dim, _checked(index.reshape((-1,)), x, dim)),
         "take": lambda x, index: x.reshape((-1,))[index],
         "index_add": lambda x, dim, index, y, alpha: T.inc_subtensor(_at(x, dim, index), scaled(y, alpha)),
-        "index_copy": lambda x, dim, index, y: T.set_subtensor(_at(x, dim, index), y),
+        "index_copy": lambda x, dim, index, y: _put(x, (slice(None),) * (dim % x.ndim) + (index,), y),
         "index_fill": lambda x, dim, index, y, dtype: T.set_subtensor(
             _at(x, dim, index), T.asarray(y, dtype)
         ),
@@ -59,6 +60,15 @@ RULES.add_all(
         "eye": lambda rows, columns=None, *, dtype: T.eye(rows, columns, dtype=dtype),
     }
 )
+
+
+def _put(x: Any, key: Any, y: Any) -> Any:
+    """Of repeated indices the last wins, but PyTorch gives each of them the gradient."""
+    written = T.set_subtensor(x[key], se.disconnected_grad(y))
+    if not y.dtype.startswith(("float", "bfloat")):
+        return written
+    rule = GradientRule([T.zeros_like(y)])
+    return T.inc_subtensor(written[key], *rule.attach([y], rule.cotangents))
 
 
 def _checked(index: Any, x: Any, dim: int) -> Any:
@@ -79,7 +89,7 @@ def _cut(y: Any, index: Any) -> Any:
 @RULES.add("scatter.src scatter.value")
 def _scatter(x: Any, dim: int, index: Any, y: Any, *, dtype: Any) -> Any:
     part = _cut(y, index) if isinstance(y, Variable) and y.ndim else T.asarray(y, dtype)
-    return T.set_subtensor(x[_grid(x, dim, index)], part)
+    return _put(x, _grid(x, dim, index), part)
 
 
 @RULES.add("cat")
@@ -129,7 +139,8 @@ def _is_masked_fill(x: Any, indices: list[Any], values: Any, *_: Any) -> bool:
 def _index_put(x: Any, indices: list[Any], values: Any, accumulate: bool, _: bool = False) -> Any:
     at, mask = next((at, index) for at, index in enumerate(indices) if index is not None)
     if mask.dtype not in ("bool", "uint8"):
-        return (T.inc_subtensor if accumulate else T.set_subtensor)(x[_key(indices)], values)
+        key = _key(indices)
+        return T.inc_subtensor(x[key], values) if accumulate else _put(x, key, values)
     mask, value = mask.reshape((*mask.shape, *(1,) * (x.ndim - at - mask.ndim))), values.reshape(())
     return T.where(mask, x + value if accumulate else value, x)
 

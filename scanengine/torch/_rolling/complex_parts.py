@@ -1,0 +1,181 @@
+"""Complex numbers, which the engine lacks, as their real and imaginary parts.
+
+PyTorch's gradient by a complex number is that by its real part, plus i times that by its imaginary part. So
+it needs no rule here.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from scanengine.torch._ir import Builder, Call, Value, aten, free_values, operator_of
+from scanengine.torch._rolling.runs import LEAST_TRIPS
+
+Parts = tuple[Any, Any]
+"""Each a value or a number. The imaginary part of a real one is None."""
+
+_LINEAR_NAMES = """
+    select narrow slice permute reshape expand flip roll repeat diagonal detach overwrite neg sum mean cumsum
+    stack cat select_scatter slice_scatter index index_select gather
+"""
+_LINEAR = frozenset(_LINEAR_NAMES.split())
+_PRODUCTS = {
+    "mul": aten.mul.Tensor,
+    **{name: getattr(aten, name).default for name in ("mm", "bmm", "mv", "dot")},
+}
+
+
+def split_complex(calls: Sequence[Call], needed: Collection[Value]) -> list[Call]:
+    """A complex value is put together again only for a call that has no rule here, or for the caller."""
+    repeats = Counter(call.token for call in calls if _has_complex(call))
+    if max(repeats.values(), default=0) < LEAST_TRIPS:
+        return list(calls)
+    splitter = _Splitter(calls[0].site)
+    for x in free_values(calls):
+        splitter.split(x)
+    for call in calls:
+        splitter.add(call)
+    splitter.join(needed)
+    return splitter.statements
+
+
+def _has_complex(call: Call) -> bool:
+    return any(x.dtype.is_complex for x in (*call.operands, *call.results))
+
+
+class _Splitter(Builder):
+    def __init__(self, site: Any) -> None:
+        super().__init__(site)
+        self._parts: dict[Value, Parts] = {}
+        self._apart: set[Value] = set()
+        self._real: Value
+        """The type of a part of the present call's result."""
+
+    def split(self, x: Value) -> None:
+        if x.dtype.is_complex:
+            real, imaginary = (
+                self.value(operator_of(op.default), [x], _part(x)) for op in (aten.real, aten.imag)
+            )
+            self._parts[x] = real, imaginary
+
+    def join(self, values: Collection[Value]) -> None:
+        for x in values:
+            if x in self._apart:
+                self._apart.remove(x)
+                self.emit(operator_of(aten.complex.default), self._parts[x], x)
+
+    def add(self, call: Call) -> None:
+        self.site, self.is_nested, began = call.site, call.is_nested, len(self.statements)
+        self._real = _part(call.results[0])
+        is_simple = _has_complex(call) and len(call.results) == 1 and not call.is_nested
+        if not (found := is_simple and self._lowered(call, *call.op.split(call.arguments()))):
+            self.join(call.operands)
+            self.statements.append(call)
+            for y in call.results:
+                self.split(y)
+            return
+        [result] = call.results
+        if result.dtype.is_complex:
+            self._parts[result] = self._whole(found[0]), self._whole(found[1])
+            self._apart.add(result)
+        else:
+            self.emit(operator_of(aten.reshape.default), (self._whole(found[0]), result.shape), result)
+        for each in self.statements[began:]:
+            each.is_detached = call.is_detached
+
+    def _lowered(self, call: Call, args: list[Any], keywords: dict[str, Any]) -> Parts | None:
+        name = call.op.name
+        if name in _LINEAR and keywords.get("dtype") is None:
+            return self._linear(call, 0), self._linear(call, 1)
+        if name in _PRODUCTS:
+            return self._product(_PRODUCTS[name], *map(self._of, args))
+        if name in ("add", "sub") and keywords["alpha"] == 1:
+            (a, b), (c, d) = map(self._of, args)
+            return self._sum(a, c, name), self._sum(b, d, name)
+        rule: Callable[..., Parts] | None = getattr(self, f"_rule_{name.lstrip('_')}", None)
+        return rule(*args) if rule and not keywords.get("rounding_mode") else None
+
+    def _of(self, x: Any) -> Parts:
+        if not isinstance(x, Value):
+            return (x.real, x.imag) if isinstance(x, complex) else (x, None)
+        real, imaginary = self._parts.get(x, (x, None))
+        return self.convert(real, self._real), imaginary and self.convert(imaginary, self._real)
+
+    def _whole(self, x: Any) -> Value:
+        shape = self._real.shape
+        return self.expand(x, shape) if isinstance(x, Value) else self.full(self._real, x or 0)
+
+    def _apply(self, overload: Any, *args: Any) -> Value:
+        """A pointwise operator."""
+        shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, Value)))
+        first = args[0] if isinstance(args[0], Value) else self.full(self._real.like(()), args[0])
+        return self.value(operator_of(overload), (first, *args[1:]), self._real.like(shape))
+
+    def _sum(self, a: Any, b: Any, name: str = "add") -> Any:
+        if b is None or (a is None and name == "add"):
+            return b if a is None else a
+        return self._apply(getattr(aten, name).Tensor, 0 if a is None else a, b)
+
+    def _linear(self, call: Call, which: int) -> Value:
+        def part(x: Value) -> Value:
+            is_data = x.dtype.is_complex or call.op.name in ("stack", "cat")
+            return (self._of(x)[which] or self.full(self._real.like(x.shape), 0)) if is_data else x
+
+        return self.value(call.op, call.arguments(map(part, call.operands)), self._real.like())
+
+    def _product(self, overload: Any, x: Parts, y: Parts) -> Parts:
+        def times(a: Any, b: Any) -> Value | None:
+            if a is None or b is None:
+                return None
+            if overload is aten.mul.Tensor:
+                return self._apply(overload, a, b)
+            return self.value(operator_of(overload), (a, b), self._real.like())
+
+        (a, b), (c, d) = x, y
+        return self._sum(times(a, c), times(b, d), "sub"), self._sum(times(a, d), times(b, c))
+
+    def _rule_full(self, shape: Any, number: Any) -> Parts:
+        return self._of(number)
+
+    def _rule_to_copy(self, x: Value) -> Parts:
+        return self._of(x)
+
+    def _rule_complex(self, real: Value, imaginary: Value) -> Parts:
+        return real, imaginary
+
+    def _rule_view_as_complex(self, x: Value) -> Parts:
+        return self.select(x, len(x.shape) - 1, 0), self.select(x, len(x.shape) - 1, 1)
+
+    def _rule_view_as_real(self, x: Value) -> Parts:
+        return self.stack(self._of(x), len(x.shape)), None
+
+    def _rule_conj(self, x: Any) -> Parts:
+        real, imaginary = self._of(x)
+        return real, self._sum(None, imaginary, "sub")
+
+    def _rule_polar(self, radius: Value, angle: Value) -> Parts:
+        turn = self._apply(aten.cos.default, angle), self._apply(aten.sin.default, angle)
+        return self._product(aten.mul.Tensor, turn, (radius, None))
+
+    def _rule_exp(self, x: Value) -> Parts:
+        real, imaginary = self._of(x)
+        return self._rule_polar(self._apply(aten.exp.default, real), imaginary)
+
+    def _rule_abs(self, x: Value) -> Parts:
+        norm = operator_of(aten.linalg_vector_norm.default)
+        return self.value(norm, (self.stack(self._of(x)), 2, [0]), self._real.like()), None
+
+    def _rule_div(self, x: Any, y: Any) -> Parts:
+        (a, b), (c, d) = self._of(x), self._of(y)
+        if d is not None:
+            a, b = self._product(aten.mul.Tensor, (a, b), self._rule_conj(y))
+            c = self._sum(self._apply(aten.mul.Tensor, c, c), self._apply(aten.mul.Tensor, d, d))
+        return self._apply(aten.div.Tensor, a, c), b if b is None else self._apply(aten.div.Tensor, b, c)
+
+
+def _part(x: Value) -> Value:
+    return Value(x.shape, x.dtype.to_real() if x.dtype.is_complex else x.dtype, x.device)

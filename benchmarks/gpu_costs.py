@@ -61,7 +61,7 @@ ROUNDS(grid_barrier,
 #define MAILBOXES(BLOCKS) ROUNDS(mailboxes_##BLOCKS,                       \\
     i64 *const copy = zeros + (round & 1) * BLOCKS;                        \\
     if (thread == 0) se_publish(copy + block, round, &value);              \\
-    se_receive<1, THREADS, 1, BLOCKS>(copy, thread, round, &value);        \\
+    se_receive<1, THREADS, 1, BLOCKS, false>(copy, thread, round, &value); \\
     se_sync_block())
 """
 
@@ -117,7 +117,8 @@ def of_meeting(device: Device) -> Iterator[Cost]:
             wait_for_stream(stream)
         return rounds
 
-    def cost(title: str, kernel: str, blocks: int, assumed: int) -> Cost:
+    def cost(title: str, kernel: str, blocks: int, latency: int) -> Cost:
+        assumed = latency + (blocks > 1) * blocks * costs._ARRIVAL
         return Cost(title, partial(launch, module.function(kernel, 0), blocks), (4, 10_000), assumed)
 
     yield cost("a shuffle", "shuffle", 1, costs._SHUFFLE)

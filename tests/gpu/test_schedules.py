@@ -156,6 +156,13 @@ def test_state_passes_from_one_range_of_steps_to_the_next(schedule, monkeypatch)
     assert f.stats.launches == in_one_range + 2
 
 
+def test_idle_threads_do_not_load_ahead_what_another_thread_wrote():
+    start = T.tensor(shape=(2, 9, "D"))
+    states = [{"initial": start, "taps": [-2, -1]}]
+    ys, _ = se.scan(lambda older, h: T.sigmoid(older) * older, outputs_info=states, n_steps=23, checkpoint=2)
+    compare([start], [se.grad(ys.sum(), start)], "rows", *((normal(2, 9, n),) for n in (1, 3)))
+
+
 def test_long_loops_of_launches_replay_a_graph_in_both_directions():
     x, h0, u = recurrence(12, batch=6)
     hs, _ = se.scan(lambda x_t, h: T.tanh(x_t + h @ u), [x], [h0])

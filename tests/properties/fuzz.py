@@ -157,6 +157,8 @@ def run(options, check=check) -> Tally:
                 outcome = worker.call(check, case, cache_dir)
                 if outcome is None:
                     outcome = Failure("the process crashed or hung; its stack is on stderr\n", case.program)
+                elif isinstance(outcome, Failure) and "CUDA error" in outcome.message:
+                    worker.close()  # a kernel's fault fails every later call, so nothing can be shrunk
                 elif isinstance(outcome, Failure) and options.shrink:
                     shrunk = worker.call(check, case, cache_dir, options.shrink)
                     outcome = shrunk if isinstance(shrunk, Failure) else outcome

@@ -8,7 +8,7 @@ chunk in which to arrive.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -59,11 +59,11 @@ def pipeline_for(
     """
     inside, pipeline = list(flattened(loop.body)), Pipeline()
     tasks = {x: task for x in kernels_in(loop.body) if isinstance(task := work.get(x), ThreadTask)}
-    written = on_chip.union(store.access.source for task in tasks.values() for store in task.stores)
+    changing, stored = on_chip | _stored_by(tasks.values()), _stored_by(work.values())
     varying = varying.union(each.counter for each in inside if isinstance(each, Loop))
     # A branch or a guard may be all that keeps a load within bounds.
     certain = {kernel: task for kernel, task in tasks.items() if kernel in loop.body}
-    loads = {kernel: dict(_loads(task, written, varying, loop)) for kernel, task in certain.items()}
+    loads = {x: dict(_loads(task, changing, stored, varying, loop)) for x, task in certain.items()}
     candidates = [load for each in loads.values() for load in each.values()]
     may_fail = any(isinstance(each, Fail) for each in inside)
     invariants = [x for x in candidates if not x.moves(loop) and (x.is_constant or not may_fail)]
@@ -88,6 +88,10 @@ def pipeline_for(
     return pipeline
 
 
+def _stored_by(work: Iterable[ThreadTask | ir.Call]) -> set[Source]:
+    return {store.access.source for task in work if isinstance(task, ThreadTask) for store in task.stores}
+
+
 def _reading(staged: Mapping[int, Access], task: ThreadTask) -> ThreadTask:
     """`task`, with the loads at some positions from registers."""
     instructions = list(task.instructions)
@@ -106,6 +110,7 @@ class _Load(NamedTuple):
     access: Access
     shape: tuple[int, ...]
     masks: tuple[tuple[int, Mask], ...]
+    guard: Size
 
     @property
     def words(self) -> int:
@@ -130,13 +135,17 @@ class _Load(NamedTuple):
     def copying_to(self, target: Access) -> ThreadTask:
         axes = range(len(self.shape))
         copy = (self.shape, (AxisKind.PARALLEL,) * len(axes), (Load(self.access),), (Write(0, target),), ())
-        return ThreadTask(*copy, (Storing(),), dict(self.masks), unrolled=frozenset(axes))
+        return ThreadTask(*copy, (Storing(),), dict(self.masks), self.guard, unrolled=frozenset(axes))
 
 
 def _loads(
-    task: ThreadTask, written: set[Source], varying: set[Atom], loop: Loop
+    task: ThreadTask, changing: set[Source], stored: set[Source], varying: set[Atom], loop: Loop
 ) -> Iterator[tuple[int, _Load]]:
-    """Those that could be in registers, by position among the instructions."""
+    """Those that could be in registers, by position among the instructions.
+
+    The loop writes the buffers that are `changing`, and the whole kernel those `stored`. Idle threads may as
+    well load from any other, which saves a branch.
+    """
     for at, each in enumerate(task.instructions):
         if not isinstance(each, Load) or not isinstance((access := each.access).source, Buffer):
             continue
@@ -147,9 +156,9 @@ def _loads(
         masks = tuple((place, task.masks[axis]) for place, axis in enumerate(axes) if axis in task.masks)
         steady = leaves([*access.strides, *(size for _, mask in masks for size in mask)])
         is_steady = varying.isdisjoint([*steady, *leaves([access.offset])]) and loop.counter not in steady
-        if is_steady and len(shape) == len(axes) and not access.lookups and access.source not in written:
+        if is_steady and len(shape) == len(axes) and not access.lookups and access.source not in changing:
             own = replace(access, strides=tuple(access.strides[axis] for axis in axes))
-            yield at, _Load(own, shape, masks)
+            yield at, _Load(own, shape, masks, task.guard if access.source in stored else 1)
 
 
 def _fitting(loads: Sequence[_Load], words: int) -> list[_Load]:

@@ -48,7 +48,7 @@ class Regions:
         self._predicates = {root.node: ALWAYS for root in roots if is_inside(root.node)}
         self._known_at: dict[Predicate, int] = {}
         self._tested: set[Path] = set()
-        if not any(isinstance(node.op, Cond | Scan) for node in self.order):
+        if is_straight(self.order):
             self._predicates = dict.fromkeys(self.order, ALWAYS)
             read = (x for node in reversed(self.order) for x in node.operands)
             self.outside.update((x, ALWAYS) for x in read if x.node not in self._positions)
@@ -120,6 +120,11 @@ class Regions:
                 for operand in branch.operands:
                     self._demand(operand, Predicate([path]))
         return predicate
+
+
+def is_straight(nodes: Iterable[Node]) -> bool:
+    """Whether `nodes` hold no branch and no loop, so that each of them always runs."""
+    return {type(node.op) for node in nodes}.isdisjoint((Cond, Scan))
 
 
 def regions_of(roots: Sequence[Value], scope: Scope | None, loop_reads: LoopReads | None = None) -> Regions:

@@ -23,8 +23,7 @@ _MAX_UPDATES = 16
 
 
 def simplify_arithmetic(value: Value) -> Value | None:
-    if not isinstance(value.op, Elementwise):
-        return None
+    assert isinstance(value.op, Elementwise)
     inputs = [_unrepeated(x) for x in value.inputs]
     result = _by_identity(value, value.op, inputs)
     if result is None and tuple(inputs) != value.inputs:

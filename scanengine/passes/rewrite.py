@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -72,14 +73,19 @@ def rewrite_loops(roots: Iterable[Value], rule: Callable[[Scan], Sequence[Value]
     return rewrite(roots, lambda node: rule(node.op) if isinstance(node.op, Scan) else None)
 
 
+_loopless: weakref.WeakSet[Value] = weakref.WeakSet()
+"""Roots that have no loop under them. Most passes ask, and of the same roots."""
+
+
 def has_loops(roots: Iterable[Value]) -> bool:
     """It stops at the first, and costs far less than a rewrite that finds none."""
     seen: set[Node] = set()
-    pending = list(roots)
+    pending = list(unknown := [x for x in roots if x not in _loopless])
     while pending:
         if (node := pending.pop().node) not in seen:
             if isinstance(node.op, Scan):
                 return True
             seen.add(node)
             pending += node.operands
+    _loopless.update(unknown)
     return False

@@ -42,7 +42,8 @@ def simplify(roots: Roots, target: Target) -> Roots:
             return known.setdefault((node.op, node.inputs, node.sizes), node.outputs[0]).node.outputs
         # It is known first, so a rule that merely builds it again finds it, and its readers need no copies.
         first = merged(value := node.outputs[0], 3)
-        simpler = _fold(value) or simplify_arithmetic(value) or simplify_movement(value)
+        simplify_op = simplify_arithmetic if isinstance(node.op, Elementwise) else simplify_movement
+        simpler = _fold(value) or simplify_op(value)
         return merged(simpler, 3) if simpler else first
 
     return rewrite(roots, rule)

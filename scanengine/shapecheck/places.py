@@ -15,7 +15,7 @@ from scanengine.graph.node import Node, Value
 from scanengine.graph.walk import ancestors, block
 from scanengine.ops.control import Cond
 from scanengine.ops.predicates import ALWAYS, NEVER, Predicate
-from scanengine.ops.regions import LoopReads, Reads, Regions, reads_to_start
+from scanengine.ops.regions import LoopReads, Reads, Regions, is_straight, reads_to_start
 from scanengine.ops.scan import Scan
 
 
@@ -32,7 +32,10 @@ class Places:
         self.computed: dict[Node, Place] = {}
         """The block that each node is computed in."""
         self._reached: defaultdict[Node, list[Place]] = defaultdict(list)
-        self._visit(roots, block(roots, None), Place((), ()))
+        if is_straight(nodes := block(roots, None)):
+            self.computed = dict.fromkeys(nodes, Place((), (ALWAYS,)))
+        else:
+            self._visit(roots, nodes, Place((), ()))
 
     def reached(self, node: Node) -> list[Place]:
         places, home = self._reached[node], self.computed[node]

@@ -69,6 +69,12 @@ def inc_subtensor(site: Site, x: Value, part: Value, *indices: Value) -> Value:
     return (T.set_subtensor if is_set else T.inc_subtensor)(x[key], part)
 
 
+def nonzero(site: Site, x: Value) -> list[Value]:
+    mask = T.not_equal(x, 0)
+    ranges = [T.arange(size)[(...,) + (None,) * (x.ndim - 1 - axis)] for axis, size in enumerate(shape_of(x))]
+    return [T.broadcast_to(each, x.shape)[mask] for each in ranges]
+
+
 def fill_diagonal(site: Site, x: Value, value: Value) -> Value:
     at = T.arange(T.minimum(x.shape[0], x.shape[1]))
     return T.set_subtensor(T.as_tensor(x)[(at,) * x.ndim], value.astype(site.dtype))

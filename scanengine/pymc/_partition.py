@@ -114,7 +114,9 @@ def _compile_first_region(graph: FunctionGraph, check_bounds: bool) -> bool:
         for x in node.outputs
         if any(y not in core for y, _ in graph.clients[x])
     ]
-    outputs = list(dict.fromkeys([*ends, *(x for x in graph.outputs if x.owner in ahead)]))
+    # A term that something else reads might lead back into the region.
+    others = [x for x in graph.outputs if x.owner in ahead - core and len(graph.clients[x]) == 1]
+    outputs = [*ends, *others]
     inputs = _frontier(outputs, core | ahead)
     results = call_region(Region.between(inputs, outputs, check_bounds), inputs, like=outputs)
     graph.replace_all(list(zip(outputs, results, strict=True)), reason="scanengine")

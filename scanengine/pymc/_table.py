@@ -192,6 +192,7 @@ TABLE = Table(
         extra_ops.Repeat: lambda site, x, counts: T.repeat(x, counts, site.op.axis),
         extra_ops.FillDiagonal: arrays.fill_diagonal,
         # Indexing.
+        basic.Nonzero: arrays.nonzero,
         subtensor.Subtensor: Rule(arrays.subtensor, takes_shapes=True),
         subtensor.AdvancedSubtensor: arrays.subtensor,
         subtensor.IncSubtensor: arrays.inc_subtensor,

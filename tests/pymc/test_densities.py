@@ -110,6 +110,14 @@ def test_loops_that_nest_and_stop_early():
     assert_compiled_whole(model)
 
 
+def test_a_loop_that_stops_early_costs_only_the_steps_that_it_runs():
+    with pm.Model() as model:
+        a = pm.LogNormal("a")
+        pm.Potential("y", scan(lambda h: (h / 2, until(h < 1e-3)), None, [a], n_steps=10**12)[-1])
+    logp = accelerate(model).compile_logp(model["y"])
+    assert logp({"a_log__": 0.0}) == 2.0**-11
+
+
 def test_a_missing_value_that_a_switch_drops_adds_no_nan_to_the_gradient():
     y = np.where(np.arange(10) % 3, noise(10), np.nan)
     with pm.Model() as model:

@@ -178,6 +178,14 @@ def test_an_op_that_is_lacking_away_from_any_scan_is_not_mentioned():
     assert_agree(fast, model)
 
 
+def test_a_term_that_leads_to_a_loop_through_a_lacking_op():
+    with pm.Model() as model:
+        term = pm.Potential("p", -(pm.Normal("a") ** 2))
+        pm.Normal("y", smoothed(noise(5), pt.i0(term) / 2), observed=noise(5))
+    with pytest.warns(UserWarning, match="I0"):
+        assert accelerate(model).point_logps({"a": 0.5}) == model.point_logps({"a": 0.5})
+
+
 def test_find_map_and_predictive_sampling_agree():
     model = smoothing_model()
     fast = accelerate(model)

@@ -105,6 +105,7 @@ CASES = {
         V[K].inc(X[0]),
         X[[0, 2], [1, 1]].set(V[:2]),
     ],
+    "nonzero": [X[(X > 0.5).nonzero()], *K.nonzero(), X[pt.tril_indices(V.shape[0])]],
     "duplicates": pt.inc_subtensor(pt.ones_like(V)[K], K, ignore_duplicates=True),
     "masked writes": [X[X > 0.5].set(V[0]), X[V > 0].inc(V), V[V > 0].set(X[0][V > 0])],
     "products": [X @ V, V @ V, X.dot(K), pt.outer(V, V), BATCH @ X, pt.einsum("ij,j,k->ki", X, V, V)],

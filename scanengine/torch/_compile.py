@@ -77,6 +77,7 @@ class Compiled:
 
     def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, Heap]:
         refuse_transforms()
+        is_retry = False
         while True:
             given: list[Any] = [tuple(args), dict(kwargs)]
             with self._recording:  # which puts stand-ins into modules that other threads may share
@@ -86,16 +87,19 @@ class Compiled:
                 plan = self._plans.pop(key, None)
                 try:
                     if plan is None or (isinstance(plan, Plan) and not plan.suits(heap)):
-                        plan = self._record(lambda: self._fn(*given[0], **given[1]), heap)  # noqa: B023
+                        plan = self._record(given, heap, is_retry)
                 except NewModules as found:
-                    self._modules += found.modules
+                    self._modules, is_retry = self._modules + found.modules, True
                     continue
                 self._plans[key] = plan
             if isinstance(plan, CompileError):
                 raise plan.with_traceback(None)
             return plan, heap
 
-    def _record(self, run: Callable[[], Any], heap: Heap) -> Plan | CompileError:
+    def _record(self, given: list[Any], heap: Heap, is_retry: bool) -> Plan | CompileError:
+        def run() -> Any:
+            return self._fn(*given[0], **given[1])
+
         if len(self._plans) >= _MAX_PLANS:
             self._plans.popitem(last=False)
             self._warn(
@@ -105,7 +109,7 @@ class Compiled:
             )
         try:
             with without_full_collections():
-                plan = Plan(record(run, heap, self._fn))
+                plan = Plan(record(run, heap, self._fn, is_retry=is_retry))
             self._judge(plan)
         except CompileError as error:
             if not self._fallback:

@@ -157,7 +157,11 @@ class _Scan:
         ]
         heap, count = Heap((given, *reachable_state(self._step), *self._modules)), len(states)
         recording = record(
-            lambda: self._call(given[:count], given[count:]), heap, self._step, scripted=len(given)
+            lambda: self._call(given[:count], given[count:]),
+            heap,
+            self._step,
+            is_retry=bool(self._modules),
+            scripted=len(given),
         )
         step = Step(recording, heap, count, len(rows))
         if self._left:

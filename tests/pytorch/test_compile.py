@@ -97,6 +97,12 @@ def test_a_module_that_is_reached_in_a_roundabout_way_is_followed():
     assert_same_step(fast, model.eval(), x)
 
 
+def test_a_module_that_each_call_makes_and_keeps_ends_the_search_for_modules():
+    made = [[]]
+    fast = compile(lambda x: made[0].append(layer := nn.Tanh()) or running_sum(layer(x)))
+    torch.testing.assert_close(fast(x := randn(5, 2)), running_sum(x.tanh()))
+
+
 def test_an_argument_is_not_taken_for_a_global_that_it_once_was():
     start = torch.ones(5, 2)
     fast = compile(lambda x: running_sum(x + start))

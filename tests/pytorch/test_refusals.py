@@ -205,9 +205,20 @@ def test_a_hook_on_a_module_is_refused_also_if_it_comes_later():
         fast(randn(5, 2))
 
 
+def test_a_layer_that_the_first_call_makes_is_refused():
+    class Lazy(nn.Module):
+        def forward(self, h):
+            self.layer = getattr(self, "layer", None) or nn.Linear(2, 2)
+            return self.layer(h)
+
+    with pytest.raises(CompileError):
+        compile(looping(Lazy()))(torch.ones(5, 2))
+
+
 @pytest.mark.parametrize("door", DOORS)
-def test_a_state_in_a_nonlocal_variable_is_refused(door):
-    last = torch.zeros(2)
+@pytest.mark.parametrize("start", [0, torch.zeros(2)])
+def test_a_state_in_a_nonlocal_variable_is_refused(door, start):
+    last = start
 
     def step(h):
         nonlocal last

@@ -22,6 +22,7 @@ from scanengine.torch._heap import GENERATORS, Heap, closed_over, is_record
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NONE = [key for _, key in Heap(None).plain]
+_FIRST_ITEMS = 8
 _DEEPEST_CALL = 4
 
 
@@ -39,10 +40,23 @@ def reachable_state(fn: Any) -> Iterator[Any]:
         yield getattr(fn, "__self__", fn)
 
 
-def named_tensors(fn: Any) -> list[Any]:
-    """The tensors in the variables that `fn` closes over or names as globals, and in short lists there."""
-    found = (item for x in _named_by(fn, _DEEPEST_CALL) for item in (x[:8] if type(x) is list else [x]))
-    return [x for x in found if isinstance(x, torch.Tensor)]
+class Variables:
+    """The tensors in the variables that a function closes over or names as globals, as they are now."""
+
+    def __init__(self, fn: Any) -> None:
+        self._fn = type(fn).forward if isinstance(fn, torch.nn.Module) else fn
+        self._own, self._in_lists = self._tensors()
+
+    def have_changed(self) -> bool:
+        """To append to a list, as a log does, is no change."""
+        own, in_lists = self._tensors()
+        return own.keys() != self._own.keys() or not self._in_lists.keys() <= in_lists.keys()
+
+    def _tensors(self) -> tuple[dict[int, Any], dict[int, Any]]:
+        named = list(_named_by(self._fn, _DEEPEST_CALL))
+        items = [item for x in named if type(x) is list for item in x[:_FIRST_ITEMS]]
+        own, in_lists = ({id(x): x for x in each if isinstance(x, torch.Tensor)} for each in (named, items))
+        return own, in_lists
 
 
 def _named_by(fn: Any, depth: int) -> Iterator[Any]:

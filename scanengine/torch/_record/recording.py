@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from collections import Counter
@@ -24,8 +25,8 @@ from scanengine.torch._record.memory import Alias, Path
 from scanengine.torch._record.python_calls import PythonCalls
 from scanengine.torch._record.python_state import (
     Generators,
+    Variables,
     first_line_after_which,
-    named_tensors,
     plain_part,
     refusal_of_draw,
     refuse_hooks,
@@ -106,7 +107,9 @@ def stand_in_for(tensor: Tensor, *, is_active: bool | None = None) -> Tensor:
     return stand_in
 
 
-def record(run: Callable[[], Any], heap: Heap, fn: Any, *, scripted: int | None = None) -> Recording:
+def record(
+    run: Callable[[], Any], heap: Heap, fn: Any, *, is_retry: bool, scripted: int | None = None
+) -> Recording:
     """`run` calls the user's `fn`, with arguments that it finds in the heap.
 
     If those are the heap's first `scripted` tensors, the recording comes with a `Script` where it can.
@@ -116,12 +119,12 @@ def record(run: Callable[[], Any], heap: Heap, fn: Any, *, scripted: int | None 
     CompileError
         If no program could be relied on to do the same.
     NewModules
-        If the heap is incomplete.
+        If the heap is incomplete. At a retry, other modules are taken to be made anew by each call.
     """
     refuse_hooks(heap.modules)
     owned = {id(x) for module in heap.modules for x in module._parameters.values()}
     stand_ins = [x if id(x) in owned else stand_in_for(x) for x in heap.tensors]
-    generators, strangers, named = Generators(heap.generators), _Strangers(heap), named_tensors(fn)
+    generators, strangers, variables = Generators(heap.generators), _Strangers(heap), Variables(fn)
     with without_full_collections(), _Session(heap, stand_ins, scripted) as session:
         with strangers:
             result = session.run(run)
@@ -129,8 +132,6 @@ def record(run: Callable[[], Any], heap: Heap, fn: Any, *, scripted: int | None 
         has_drawn, reason = generators.have_drawn(), session.recorder.refusal
     del result, session
     generators.restore()
-    if modules := strangers.survivors():
-        raise NewModules(modules)
     if reason:
         raise reason
 
@@ -140,18 +141,18 @@ def record(run: Callable[[], Any], heap: Heap, fn: Any, *, scripted: int | None 
         generators.restore()
         return origin
 
-    def has_rebound(_: object = None) -> bool:
-        return not set(map(id, named)) <= set(map(id, named_tensors(fn)))
-
     if has_drawn:
         raise refusal_of_draw(blame(lambda _: generators.have_drawn()))
     if changed:
         way_out = "change it outside the call, or keep it in a tensor, as with register_buffer"
         raise refusal(f"a change to {changed}", blame(_Session.changed_attribute), way_out)
-    if has_rebound():
-        named = named_tensors(fn)
+    if variables.have_changed():
         what = "a new tensor in a global or a nonlocal variable, where later calls would not look"
-        raise refusal(what, blame(has_rebound), "return it, or keep it in an attribute of a module")
+        variables = Variables(fn)
+        origin = blame(lambda _: variables.have_changed())
+        raise refusal(what, origin, "return it, or keep it in an attribute of a module")
+    if not is_retry and (modules := strangers.survivors()):
+        raise NewModules(modules)
     return recording
 
 
@@ -177,6 +178,8 @@ class _Strangers:
 
     def survivors(self) -> list[torch.nn.Module]:
         """Without those that the code made for the moment, as in ``nn.ReLU()(x)``."""
+        if any(reference() is not None for reference in self._found):
+            gc.collect(1)
         return [module for reference in self._found if (module := reference()) is not None]
 
 

@@ -30,7 +30,7 @@ from scanengine.shapecheck.obligations import Checks
 from scanengine.shapecheck.render import Mark, Report, render
 from scanengine.shapecheck.source import Expression
 from scanengine.tensor import TensorVariable
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 
 __all__ = [
     "DTYPES",

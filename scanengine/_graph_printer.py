@@ -62,7 +62,7 @@ class Listing:
     def step(self, loop: Scan) -> Iterator[Line]:
         if any(loop.step in node.operands for node in loop.nodes if node.outputs[0] in self._live):
             yield Line(f"{self._declare(loop.step)} = step")
-        for row, source in loop.feeds:
+        for row, source in loop.sequences:
             if row in self._live:
                 yield Line(f"{self._declare(row)} = row of {self.name(source)}")
         carries = [carry for carry in loop.carries if carry.current in self._live]

@@ -16,7 +16,7 @@ class World:
     local_rank = 0
     """Among the ranks on this machine."""
 
-    def add_up(self, array: NDArray[Any]) -> None:
+    def allreduce(self, array: NDArray[Any]) -> None:
         """Replace `array`, a contiguous vector, with its sum over the ranks."""
 
     def gather(self, item: Any) -> list[Any]:
@@ -34,6 +34,6 @@ ALONE = World()
 current = ALONE
 
 
-def add_up(array: NDArray[Any]) -> None:
+def allreduce(array: NDArray[Any]) -> None:
     """For compiled programs, which work with whatever world there is when they run."""
-    current.add_up(array)
+    current.allreduce(array)

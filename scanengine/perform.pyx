@@ -23,7 +23,7 @@ from threading import RLock
 
 from numpy import empty, ndarray
 
-from scanengine._world import add_up
+from scanengine._world import allreduce
 
 cdef extern from "cpu/pool.h" nogil:
     ctypedef void (*se_task)(const void* context, int part, int parts) noexcept nogil
@@ -201,7 +201,7 @@ cdef class Workspace:
             self.spares[slot] = self.blocks[slot]
             self.hold(slot, spare)
 
-    cdef hold(self, int slot, Block block):
+    cdef hold(self, int slot, Allocation block):
         self.blocks[slot] = block
         self.slots[slot].address = 0 if block is None else block.address
         self.slots[slot].capacity = 0 if block is None else block.nbytes
@@ -211,7 +211,7 @@ cdef class Workspace:
         return self.memory.view(self.blocks[result.slot], result.offset, shape, dtype)
 
     cdef int grow(self, const Request* request, int64_t nbytes) except -1:
-        cdef Block old = self.blocks[request.slot] if request.keeps else None
+        cdef Allocation old = self.blocks[request.slot] if request.keeps else None
         self.hold(request.slot, None)
         try:
             block = self.memory.allocate(max(nbytes, 1))

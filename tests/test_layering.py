@@ -137,7 +137,7 @@ def private_names_used_by(user):
 
 
 def test_nn_uses_only_the_public_interface_and_pytrees():
-    assert private_names_used_by("nn") == {"scanengine.tensor._nests"}
+    assert private_names_used_by("nn") == {"scanengine.tensor._pytrees"}
 
 
 @pytest.mark.parametrize("front_end", ["pymc", "torch"])

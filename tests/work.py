@@ -19,7 +19,7 @@ from scanengine.graph.sizes import product
 from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
-from scanengine.lowering.program import Assign, If, Loop, Pack, Product, Reserve
+from scanengine.lowering.program import Assign, If, Loop, MatmulCall, Pack, Reserve
 from scanengine.lowering.views import Buffer, Role, Variable, of_size
 from scanengine.ops.leaves import INDEX
 from scanengine.runtime.jit import Jitted
@@ -86,7 +86,7 @@ def _counted(statements, counter):
                 statement = replace(statement, body=list(_counted(statement.body, counter)))
             case Kernel():
                 yield Assign(counter, counter.size + product(statement.shape))
-            case Product():
+            case MatmulCall():
                 yield Assign(counter, counter.size + statement.work)
             case Pack():
                 yield Assign(counter, counter.size + statement.packed.count)

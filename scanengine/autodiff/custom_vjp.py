@@ -16,7 +16,7 @@ from scanengine.ops.leaves import constant
 from scanengine.ops.movement import assume
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import as_tensor, converted, operand
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable

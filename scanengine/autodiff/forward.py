@@ -21,7 +21,7 @@ from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.elementwise import accumulate, cast
 from scanengine.ops.leaves import Parameter, from_size, parameter
 from scanengine.ops.movement import assume, zeros_like
-from scanengine.ops.scan import Carry, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Scan, Stack, sequence_of
 from scanengine.ops.segments import body_rebuilder
 
 Tangents = dict[Value, Value]
@@ -91,10 +91,14 @@ def _through_loop(
 ) -> Mapping[Value, Value | None]:
     results = loop.results(node)
     currents = {c: parameter(loop.scope, *c.current.type) for c in loop.carries if c.current in active}
-    feeds = {row: feed_of(loop.scope, outside[x]) for row, x in loop.feeds if row in active and x in outside}
+    sequences = {
+        row: sequence_of(loop.scope, outside[x])
+        for row, x in loop.sequences
+        if row in active and x in outside
+    }
     tangents = {x: outside[x] for x in loop.invariants if x in outside}
     tangents |= {carry.current: current for carry, current in currents.items()}
-    tangents |= {row: assume(feed.row, row.shape) for row, feed in feeds.items()}
+    tangents |= {row: assume(sequence.row, row.shape) for row, sequence in sequences.items()}
     _sweep(loop.nodes, tangents, active, constants)
 
     # A truncated gradient treats the earlier steps as constants, and so must its transpose.
@@ -114,7 +118,7 @@ def _through_loop(
     both = replace(
         loop,
         carries=(*carries, *loop.carries),
-        feeds=(*loop.feeds, *feeds.values()),
+        sequences=(*loop.sequences, *sequences.values()),
         stacks=tuple(Stack(tangent_of(value)) for value in stacked.values()),
         owes_residuals=True,
     )

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from scanengine.autodiff.gradients import gradients_of
 from scanengine.autodiff.transformed import Transformed, own_variable
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import TensorLike, as_tensor
 from scanengine.tensor._variable import TensorVariable
 

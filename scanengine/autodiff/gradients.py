@@ -18,7 +18,7 @@ from scanengine.ops.elementwise import add, cast
 from scanengine.ops.movement import assume, full
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import TensorLike, as_tensor, converted, occurrences, to_dtype, to_value
 from scanengine.tensor._variable import TensorVariable
 

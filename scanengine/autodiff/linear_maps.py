@@ -11,11 +11,11 @@ from scanengine.autodiff.gradients import Request, gradients_of, like, variables
 from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Node, Scope, Value
 from scanengine.graph.sizes import Size, less, product, total
+from scanengine.ops.allreduce import Allreduce
 from scanengine.ops.annotations import mention
 from scanengine.ops.control import cond
 from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.elementwise import cast, elementwise
-from scanengine.ops.exchange import AllSum
 from scanengine.ops.leaves import constant, from_size, iota, step_parameter
 from scanengine.ops.movement import assume, move_axes, reshape
 from scanengine.ops.reduce import reduce
@@ -23,7 +23,7 @@ from scanengine.ops.scan import Scan, Stack
 from scanengine.ops.slices import take_rows
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import as_tensor, converted
 from scanengine.tensor._variable import TensorVariable
 
@@ -98,7 +98,7 @@ def _by_the_cheaper(request: Request, y: Value) -> list[Value]:
 
 def _is_for_reverse_mode(node: Node) -> bool:
     is_truncated = isinstance(node.op, Scan) and node.op.truncate is not None
-    return is_truncated or isinstance(node.op, CustomDerivative | AllSum)
+    return is_truncated or isinstance(node.op, CustomDerivative | Allreduce)
 
 
 def hessian(

@@ -18,7 +18,7 @@ from scanengine.ops.movement import assume, full, is_filled_with, reshape, zeros
 from scanengine.ops.predicates import Branch, Flags, Path, has_steps, simplest
 from scanengine.ops.reduce import reduce
 from scanengine.ops.residuals import residual_in
-from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Scan, ScanSequence, Stack, sequence_of
 from scanengine.ops.segments import body_rebuilder, in_segments
 from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice, whole
 
@@ -103,21 +103,23 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
     loop, active = problem.loop, problem.active
     step = step_parameter(scope := Scope())
     carries = [carry for carry in loop.carries if carry.current in active or carry in problem.of_finals]
-    feeds = [feed for feed in loop.feeds if feed.row in active]
+    sequences = [sequence for sequence in loop.sequences if sequence.row in active]
     totals = {x: parameter(scope, compute_dtype(x.dtype), x.shape) for x in loop.invariants if x in active}
 
     incoming = [parameter(scope, *carry.current.type) for carry in carries]
-    cotangent_feeds = [feed_of(scope, problem.rows(cotangent)) for _, cotangent in problem.of_stacks]
+    cotangent_feeds = [sequence_of(scope, problem.rows(cotangent)) for _, cotangent in problem.of_stacks]
     seeds = [(carry.next, cotangent) for carry, cotangent in zip(carries, incoming, strict=True)]
-    seeds += [(value, feed.row) for (value, _), feed in zip(problem.of_stacks, cotangent_feeds, strict=True)]
-    varying = [*(carry.current for carry in carries), *(feed.row for feed in feeds)]
+    seeds += [
+        (value, sequence.row) for (value, _), sequence in zip(problem.of_stacks, cotangent_feeds, strict=True)
+    ]
+    varying = [*(carry.current for carry in carries), *(sequence.row for sequence in sequences)]
     found = pull_back(seeds, [*varying, *totals], loop.scope, starts=totals)
     terms = {x: found[x].value() for x in varying if found[x].live}
     totals = {x: total for x, total in totals.items() if found[x].live}
 
     # The terms still read the forward body. Feed them its sequences and residuals instead.
-    sources = {**problem.saved, **{feed.row: feed.source for feed in loop.feeds}}
-    forward_feeds = {value: feed_of(scope, problem.rows(source)) for value, source in sources.items()}
+    sources = {**problem.saved, **{sequence.row: sequence.source for sequence in loop.sequences}}
+    forward_feeds = {value: sequence_of(scope, problem.rows(source)) for value, source in sources.items()}
     copy = body_rebuilder(loop, {loop.step: from_size(step.as_size() + problem.first)})
     for value in sorted(forward_feeds, key=lambda x: x.node.serial):
         row = forward_feeds[value].row
@@ -152,13 +154,13 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
         )
         for c, now in zip(carries, incoming, strict=True)
     ]
-    feeds = [feed for feed in feeds if feed.row in terms]
+    sequences = [sequence for sequence in sequences if sequence.row in terms]
     backward = Scan(
         step,
         problem.count,
         (*states, *sums, *ever.values()),
         (*cotangent_feeds, *forward_feeds.values()),
-        tuple(Stack(assume(terms[feed.row], feed.row.shape)) for feed in feeds),
+        tuple(Stack(assume(terms[sequence.row], sequence.row.shape)) for sequence in sequences),
         reverse=not loop.reverse,
         name=loop.name,
         may_stack=loop.may_stack,
@@ -176,8 +178,8 @@ def _through_steps(problem: _Problem, into: Cotangents, pull_back: PullBack) -> 
             into[x].restart(final_of[carry], problem.path, paths)
         else:
             into[x].add(cast(final_of[carry], x.dtype), problem.path, paths)
-    for feed, rows in zip(feeds, stacked, strict=False):
-        into[feed.source].add(_padded(rows, feed.source, problem.first), problem.path)
+    for sequence, rows in zip(sequences, stacked, strict=False):
+        into[sequence.source].add(_padded(rows, sequence.source, problem.first), problem.path)
     return [(carry.initial, final) for carry, final in zip(carries, finals, strict=False)]
 
 
@@ -212,20 +214,26 @@ def _through_segments(problem: _Problem, steps: int, into: Cotangents, pull_back
     """
     loop = problem.loop
     scope = loop.scope
-    feeds = [Feed(feed.row, problem.rows(feed.source)) for feed in loop.feeds]
+    sequences = [ScanSequence(sequence.row, problem.rows(sequence.source)) for sequence in loop.sequences]
     carries = list(loop.carries)
     for value, cotangent in problem.of_stacks:
-        feeds.append(feed := feed_of(scope, problem.rows(cotangent)))
-        weighted = multiply(value, assume(feed.row, value.shape))
+        sequences.append(sequence := sequence_of(scope, problem.rows(cotangent)))
+        weighted = multiply(value, assume(sequence.row, value.shape))
         carries.append(_running_total(scope, reshape(reduce("sum", weighted, range(value.ndim)), ())))
 
     # The gradient is wanted for this use of each input alone, so each gets a value of its own.
-    inputs = [*(c.initial for c in loop.carries), *(feed.source for feed in loop.feeds), *loop.invariants]
+    inputs = [
+        *(c.initial for c in loop.carries),
+        *(sequence.source for sequence in loop.sequences),
+        *loop.invariants,
+    ]
     own = {x: alias(x) for x in inputs if x in problem.active}
     carries = [carry._replace(initial=own.get(carry.initial, carry.initial)) for carry in carries]
-    feeds[: len(loop.feeds)] = [Feed(f.row, problem.rows(own.get(f.source, f.source))) for f in loop.feeds]
+    sequences[: len(loop.sequences)] = [
+        ScanSequence(f.row, problem.rows(own.get(f.source, f.source))) for f in loop.sequences
+    ]
     plain = replace(
-        loop, length=problem.count, carries=tuple(carries), feeds=tuple(feeds), stacks=(), stop=None
+        loop, length=problem.count, carries=tuple(carries), sequences=tuple(sequences), stacks=(), stop=None
     )
     plain = plain.rebuilt(body_rebuilder(plain, {x: own[x] for x in loop.invariants if x in own}))
 

@@ -9,12 +9,12 @@ from scanengine.autodiff.loop import loop_vjp
 from scanengine.graph.node import Node, Scope, Value
 from scanengine.graph.origin import inherit
 from scanengine.graph.walk import block, reachable, reversed_edges
+from scanengine.ops.allreduce import Allreduce
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.control import Cond
 from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.dataflow import Sources, influences
 from scanengine.ops.elementwise import Elementwise, cast
-from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Parameter
 from scanengine.ops.movement import Assume, Linear, Reshape, assume, reshape
@@ -168,5 +168,5 @@ def _reads_only_shapes(node: Node) -> bool:
         case Reduce(kind):
             return kind == "sum"
         case Linear():  # whose indices may be known only where the forward pass ran
-            return not isinstance(node.op, Gather | Scatter | AllSum)
+            return not isinstance(node.op, Gather | Scatter | Allreduce)
     return _keeps_elements(node)

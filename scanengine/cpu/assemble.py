@@ -21,8 +21,8 @@ from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
     Fail,
     Loop,
+    MatmulCall,
     Pack,
-    Product,
     Reserve,
     Statement,
     flattened,
@@ -59,15 +59,15 @@ class CpuAssembler(Assembler):
             self._parameters[function] = free_in(function)
         return self.adjacent(map(field, self._parameters[function]))
 
-    def work(self, statement: Kernel | Product | Pack) -> None:
-        if isinstance(statement, Product) and not statement.is_packed:
+    def work(self, statement: Kernel | MatmulCall | Pack) -> None:
+        if isinstance(statement, MatmulCall) and not statement.is_packed:
             self._gemm(statement)
             return
         function, addresses = self._kernels.function_for(statement)
         record = self._record_for(function, addresses)
         self.emit(Opcode.CALL, 0, self.size(self._address(function)), record, is_float_work(statement))
 
-    def _gemm(self, product: Product) -> None:
+    def _gemm(self, product: MatmulCall) -> None:
         a, b, c = product.a, product.b, product.result
         if len(c.shape) > 2:
             at = Variable()
@@ -94,9 +94,11 @@ class CpuAssembler(Assembler):
 
     def _meets_every_step(self, loop: Loop) -> bool:
         """Whether threads share just packed products, with results that their number cannot change."""
-        work = (each for each in flattened(loop.body) if isinstance(each, Kernel | Product))
+        work = (each for each in flattened(loop.body) if isinstance(each, Kernel | MatmulCall))
         shared = [each for each in work if is_split(each, self.target)]
-        are_products = bool(shared) and all(isinstance(each, Product) and each.is_packed for each in shared)
+        are_products = bool(shared) and all(
+            isinstance(each, MatmulCall) and each.is_packed for each in shared
+        )
         return self.target.threads > 1 and are_products
 
     def loop(self, loop: Loop) -> None:

@@ -15,9 +15,9 @@ from scanengine.graph.node import Array
 from scanengine.loopir import partition
 from scanengine.loopir.tiles import tiling_of
 from scanengine.lowering.backend import Computation
+from scanengine.lowering.buffer_assignment import assign_buffers
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, Program
-from scanengine.lowering.slots import plan_slots
 from scanengine.passes.pipeline import PIPELINES, optimise
 from scanengine.passes.rewrite import Roots, Target
 from scanengine.perform import MAX_PARTS, Memory
@@ -49,7 +49,7 @@ class CpuBackend:
 
 class _CpuProgram(CompiledProgram):
     def __init__(self, program: Program, compiler: Compiler, settings: Config) -> None:
-        slots, threads = plan_slots(program), settings.threads or available_cores()
+        slots, threads = assign_buffers(program), settings.threads or available_cores()
         target = partition.Target(compiler.vector_bytes, threads, max(threads, MAX_PARTS))
         self._cpu = assembler = CpuAssembler(slots, target, profile=settings.profile)
         super().__init__(program, slots, assembler)

@@ -20,9 +20,9 @@ cdef enum:
     ROW_MAJOR = 101
     NOT_TRANSPOSED = 111
     GEMM_ALIGNMENT = 16
-    # In multiplications: the least that pays for another thread, and the most that one does in a round.
+    # In multiplications: the least that pays for another thread, and the most that one does in a chunk.
     GEMM_GRAIN = 500_000
-    GEMM_ROUND = 2_000_000_000
+    GEMM_CHUNK = 2_000_000_000
 
 
 cdef inline int64_t offset(int64_t row, int64_t column, int64_t stride, bint is_transposed) noexcept nogil:
@@ -94,7 +94,7 @@ def limit_blas_callers(int count):
 
 
 cdef int multiply(const Gemm* g, int64_t* r, bint adds=False) except -1 nogil:
-    """Halve the longest side until a block is one round's work, and fits the BLAS's 32 bits."""
+    """Halve the longest side until a block is one chunk's work, and fits the BLAS's 32 bits."""
     if g.m == 0 or g.n == 0:
         return 0
     cdef GemmBlock block = GemmBlock(g[0], adds)
@@ -105,7 +105,7 @@ cdef int multiply(const Gemm* g, int64_t* r, bint adds=False) except -1 nogil:
     cdef int64_t spread = too_spread(g)
     if spread:
         longest, half = spread, spread // 2
-    elif cost <= <double>GEMM_ROUND * min(threads, max(g.m, g.n) // GEMM_ALIGNMENT + 1) and longest < 1 << 30:
+    elif cost <= <double>GEMM_CHUNK * min(threads, max(g.m, g.n) // GEMM_ALIGNMENT + 1) and longest < 1 << 30:
         se_parallel(multiply_part, &block, threads)
         return poll(r)
     cdef Gemm first, second

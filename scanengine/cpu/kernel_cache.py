@@ -15,7 +15,7 @@ from scanengine.loopir.outline import rebased
 from scanengine.loopir.partition import Target
 from scanengine.loopir.pipeline import optimise
 from scanengine.lowering.kernel import Access, Kernel
-from scanengine.lowering.program import Pack, Product
+from scanengine.lowering.program import MatmulCall, Pack
 from scanengine.lowering.views import Buffer
 
 
@@ -30,7 +30,7 @@ class KernelCache:
         self._target = target
         self._first: dict[Hashable, tuple[Bound, list[Address]]] = {}
 
-    def function_for(self, work: Kernel | Product | Pack) -> Bound:
+    def function_for(self, work: Kernel | MatmulCall | Pack) -> Bound:
         if not isinstance(work, Kernel):
             return self._lowered(work)
         key, starts = _pattern(work)
@@ -44,7 +44,7 @@ class KernelCache:
             )
         return Bound(function, addresses)
 
-    def _lowered(self, work: Kernel | Product | Pack) -> Bound:
+    def _lowered(self, work: Kernel | MatmulCall | Pack) -> Bound:
         function, offsets = rebased(work_function(work, self._target))
         return Bound(optimise(function, self._target), {x: Address(x, by) for x, by in offsets.items()})
 

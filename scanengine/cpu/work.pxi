@@ -1,5 +1,5 @@
 # Dividing the CPU's work among threads: kernels and compiled loops.
-# Long work is also divided in time, into rounds, between which the executor looks for Ctrl-C.
+# Long work is also divided in time, into chunks, between which the executor looks for Ctrl-C.
 #
 # Note [Calling compiled code]
 #     A function's arguments lie in a record of int64, in the order of `free_in` (loopir/walk.py):
@@ -11,7 +11,7 @@
 cdef enum:
     # The least work, in scalar operations, that pays for handing it to another thread.
     STEPS_GRAIN = 100_000
-    # The most that one thread does in a round.
+    # The most that one thread does in a chunk.
     RANGE_WORK = 200_000_000
     MOST_PARTS = 1024
     POLL_WORK = 600_000
@@ -36,7 +36,7 @@ cdef struct Range:
     int64_t begin, end
     int status
 
-cdef struct Round:
+cdef struct Chunk:
     se_task task
     const void* context
     int first, parts
@@ -47,17 +47,17 @@ cdef inline int parts_for(double work, int64_t grain, int64_t threads) noexcept 
 
 
 cdef void do_part(const void* context, int part, int parts) noexcept nogil:
-    cdef const Round* now = <const Round*>context
+    cdef const Chunk* now = <const Chunk*>context
     now.task(now.context, now.first + part, now.parts)
 
 
-cdef int in_rounds(se_task task, const void* context, int threads, double parts, int64_t* r) except -1 nogil:
+cdef int in_chunks(se_task task, const void* context, int threads, double parts, int64_t* r) except -1 nogil:
     """Run `task` in at least so many parts, `threads` of them at a time."""
     if parts <= threads:
         se_parallel(task, context, threads)
         return 0
-    cdef int rounds = <int>max(min(parts / threads + 1, MOST_PARTS // threads), 1)
-    cdef Round now = Round(task, context, 0, rounds * threads)
+    cdef int chunks = <int>max(min(parts / threads + 1, MOST_PARTS // threads), 1)
+    cdef Chunk now = Chunk(task, context, 0, chunks * threads)
     while now.first < now.parts:
         se_parallel(do_part, &now, threads)
         now.first += threads
@@ -76,7 +76,7 @@ cdef int poll_after(int64_t* r, int64_t work) except -1 nogil:
 cdef int parallel_for(int64_t* r, se_task task, const void* record, int64_t work, int64_t least,
                       int64_t most) except -1 nogil:
     """Run `task` in parts whose work lies between `least` and `most`, as far as it can."""
-    in_rounds(task, record, parts_for(work, least, r[THREADS]), <double>work / most, r)
+    in_chunks(task, record, parts_for(work, least, r[THREADS]), <double>work / most, r)
     return poll_after(r, <int64_t>min(<double>work / most * 64 * POLL_WORK, 2 * POLL_WORK))
 
 
@@ -128,7 +128,7 @@ cdef int64_t run_steps(const Steps* loop, int64_t* r) except -1 nogil:
         if loop.meets_every_step and span.end - span.begin >= 8 * TRIAL_STEPS:
             advance_after_trials(&span)
         else:
-            in_rounds(advance, &span, threads, loop.least_tiles, r)
+            in_chunks(advance, &span, threads, loop.least_tiles, r)
         if span.status == INTERRUPTED:
             return -1
         if began:

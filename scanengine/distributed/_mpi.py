@@ -2,8 +2,8 @@
 
 Note [Meetings]
     Before any data moves, the ranks *meet*: each tells all the others what it is about to do, in
-    a message of one fixed size. A rank that has failed, or is ending, comes to the next meeting
-    with that news instead. So no rank ever waits in a transfer that another will not join, and
+    a message of one fixed size. A rank that has failed, or is ending, sends an error status at
+    the next meeting. So no rank ever waits in a transfer that another will not join, and
     ranks that have lost step get an error, and not each other's data.
 """
 
@@ -81,7 +81,7 @@ class MpiWorld(World):
         self._has_left = False
         self._watch_for_the_end()
 
-    def add_up(self, array: NDArray[Any]) -> None:
+    def allreduce(self, array: NDArray[Any]) -> None:
         with self._lock:
             self._meet(_Intent(_Act.SUM, array.size, ord(array.dtype.char)))
             for first in range(0, array.size, _MAX_COUNT):

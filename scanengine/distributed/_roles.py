@@ -8,9 +8,9 @@ from scanengine.autodiff.gradients import variables_in
 from scanengine.graph.node import Scalar, Value
 from scanengine.graph.sizes import Atom, leaves
 from scanengine.graph.walk import ancestors, reachable, reversed_edges
+from scanengine.ops.allreduce import Allreduce
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.dataflow import needs
-from scanengine.ops.exchange import AllSum
 from scanengine.ops.leaves import FromSize, Input, Parameter
 from scanengine.ops.scan import Scan
 from scanengine.tensor._variable import TensorVariable
@@ -36,9 +36,9 @@ class Roles:
 
     def __init__(self, loss: Value, trained: Collection[Value]) -> None:
         self._sources = needs([loss])
-        self.sums_over_ranks = any(isinstance(x.op, AllSum) for x in reachable([loss], self._sources))
+        self.sums_over_ranks = any(isinstance(x.op, Allreduce) for x in reachable([loss], self._sources))
         for value in self._sources:
-            if isinstance(value.op, AllSum | FromSize):  # no rank's own numbers pass through these
+            if isinstance(value.op, Allreduce | FromSize):  # no rank's own numbers pass through these
                 self._sources[value] = ()
             elif not isinstance(value.op, Annotation | Parameter | Scan):
                 self._sources[value] = value.inputs

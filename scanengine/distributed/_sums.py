@@ -13,7 +13,7 @@ from scanengine.distributed._ranks import world
 from scanengine.graph.dtypes import FLOATS, DType, compute_dtype
 from scanengine.graph.node import Array, Value
 from scanengine.graph.sizes import product
-from scanengine.ops import exchange
+from scanengine.ops import allreduce
 from scanengine.ops.elementwise import cast
 from scanengine.ops.movement import reshape
 from scanengine.ops.slices import Concat, concatenate, take_slice
@@ -83,7 +83,7 @@ def _result_dtype(dtype: DType) -> DType:
 def _summed_array(array: Array) -> Array:
     dtype = _result_dtype(to_dtype(array.dtype))
     total = array.astype(compute_dtype(dtype), order="C")
-    world().add_up(total.reshape(-1))
+    world().allreduce(total.reshape(-1))
     return total.astype(dtype, copy=False)
 
 
@@ -95,7 +95,7 @@ def _summed_values(values: Sequence[Value]) -> list[Value]:
     sums = {}
     for dtype, group in by_dtype.items():
         packed = concatenate([reshape(cast(x, dtype), [product(x.shape)]) for x in group], 0)
-        total = exchange.all_sum(packed)
+        total = allreduce.all_sum(packed)
         parts = [take_slice(total, w) for w in Concat(0).windows(packed)] if group[1:] else [total]
         for x, part in zip(group, parts, strict=True):
             sums[x] = cast(reshape(part, x.shape), _result_dtype(x.dtype))

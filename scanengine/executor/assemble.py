@@ -17,13 +17,13 @@ from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, terms_of
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
+    AllreduceCall,
     Assign,
-    Exchange,
     Fail,
     If,
     Loop,
+    MatmulCall,
     Pack,
-    Product,
     Read,
     Reserve,
     Statement,
@@ -75,7 +75,7 @@ class Assembler(ABC):
         self._computed: dict[Atom, int] = {}
 
     @abstractmethod
-    def work(self, statement: Kernel | Product | Pack) -> None:
+    def work(self, statement: Kernel | MatmulCall | Pack) -> None:
         """Emit the instructions that have the device do `statement`."""
 
     # Registers.
@@ -159,9 +159,9 @@ class Assembler(ABC):
                 self.emit(Opcode.RESERVE, self.register(buffer.address), nbytes, request)
             case Read():
                 self._read(statement)
-            case Exchange(view, origin):
-                vector = records.Exchange(view.address, view.shape[0], view.source.dtype.itemsize)
-                self.emit(Opcode.EXCHANGE, 0, self.record(vector))
+            case AllreduceCall(view, origin):
+                vector = records.Allreduce(view.address, view.shape[0], view.source.dtype.itemsize)
+                self.emit(Opcode.ALLREDUCE, 0, self.record(vector))
                 self._tick([origin])
             case Fail():
                 failing = self.failing(statement)
@@ -205,7 +205,7 @@ class Assembler(ABC):
         self.code[jump] = self.code[jump]._replace(target=len(self.code))
 
     def loop(self, loop: Loop) -> None:
-        """The general form: the executor itself goes round, one step at a time."""
+        """The general form: the executor itself goes around, one step at a time."""
         done, count = Variable(), Variable()
         self.statements([Assign(done, 0), Assign(count, loop.count)])
         top = len(self.code)

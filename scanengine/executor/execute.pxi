@@ -152,8 +152,8 @@ cdef inline int work(Frame* frame, const Instruction* i) except -1 nogil:
         call_cublas(<const Blas*>&r[i.a], r)
         frame.launches += 1
         keep_pace(r)
-    elif i.opcode == EXCHANGE:
-        exchange(<const Exchange*>&r[i.a], frame.is_host, r[STREAM])
+    elif i.opcode == ALLREDUCE:
+        sum_over_ranks(<const Allreduce*>&r[i.a], frame.is_host, r[STREAM])
     elif i.opcode == TICK:
         tick(frame, i.target)
     else:

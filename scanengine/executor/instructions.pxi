@@ -20,7 +20,7 @@ cpdef enum Opcode:
     RANGES         # the loop in one GPU kernel, a Ranges, at r[a]
     REPLAY         # the loop of launches, a Replay, at r[a]
     CUBLAS         # the Blas at r[a]
-    EXCHANGE       # sum the Exchange at r[a] over the ranks
+    ALLREDUCE       # sum the Allreduce at r[a] over the ranks
     TICK           # add the time since the last tick to timer `target`
     FAIL           # stop at guard `target`
 

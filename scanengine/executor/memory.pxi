@@ -26,7 +26,7 @@ cdef struct Place:
     int64_t offset, width
     int64_t kind
 
-cdef struct Exchange:  # a vector of floats
+cdef struct Allreduce:  # a vector of floats
     int64_t address, length, width
 
 
@@ -37,7 +37,7 @@ cdef void* zeroed(size_t count, size_t size) except NULL:
     return memory
 
 
-cdef class Block:
+cdef class Allocation:
     """Memory that lasts as long as this object does, by keeping `owner` alive."""
 
     cdef readonly int64_t address, nbytes
@@ -47,7 +47,7 @@ cdef class Block:
         self.address, self.nbytes, self.owner = address, nbytes, owner
 
 
-cdef class HostBlock(Block):
+cdef class HostAllocation(Allocation):
     def __init__(self, int64_t nbytes):
         cdef void* memory = NULL
         if posix_memalign(&memory, ALIGNMENT, nbytes):
@@ -69,13 +69,13 @@ cdef class Memory:
     def __init__(self, is_host=True):
         self.is_host = is_host
 
-    cpdef Block allocate(self, int64_t nbytes):
-        return HostBlock(nbytes)
+    cpdef Allocation allocate(self, int64_t nbytes):
+        return HostAllocation(nbytes)
 
-    cpdef copy(self, Block target, Block source):
+    cpdef copy(self, Allocation target, Allocation source):
         memcpy(<void*><uintptr_t>target.address, <void*><uintptr_t>source.address, source.nbytes)
 
-    cpdef view(self, Block block, int64_t offset, tuple shape, dtype):
+    cpdef view(self, Allocation block, int64_t offset, tuple shape, dtype):
         return ndarray(shape, dtype, block, offset if offset < block.nbytes else 0)
 
 
@@ -94,17 +94,17 @@ cdef int64_t host_address(array) except -1:
     return address
 
 
-cdef int exchange(const Exchange* vector, bint is_host, int64_t stream) except -1 with gil:
+cdef int sum_over_ranks(const Allreduce* vector, bint is_host, int64_t stream) except -1 with gil:
     """A GPU's vector goes through the host, which every MPI can read."""
     cdef int64_t nbytes = vector.length * vector.width
     dtype = f"f{vector.width}"
     if is_host:
         memory = PyMemoryView_FromMemory(<char*><uintptr_t>vector.address, nbytes, PyBUF_WRITE)
-        add_up(ndarray(vector.length, dtype, memory))
+        allreduce(ndarray(vector.length, dtype, memory))
         return 0
     array = empty(vector.length, dtype)
     copy_to_host(array, vector.address, stream)
-    add_up(array)
+    allreduce(array)
     copy_to_device(vector.address, array, stream)
     return 0
 

@@ -63,7 +63,7 @@ class Place(NamedTuple):
 
 
 @checked
-class Exchange(NamedTuple):
+class Allreduce(NamedTuple):
     address: Size
     length: Size
     width: int

@@ -10,7 +10,7 @@ import numpy as np
 from scanengine.gpu.device import Device
 from scanengine.gpu.streams import LEGACY, LEGACY_BY_NAME
 from scanengine.graph.node import Array, DType
-from scanengine.perform import Block, copy_to_host, to_capsule, wait_for_stream
+from scanengine.perform import Allocation, copy_to_host, to_capsule, wait_for_stream
 
 if TYPE_CHECKING:
     from scanengine.gpu.memory import DeviceMemory
@@ -126,7 +126,7 @@ class DeviceArray:
     def _copy(self) -> DeviceArray:
         with self._memory.working() as stream:
             block = self._memory.allocate(max(self.nbytes, 1))
-            self._memory.copy(block, Block(self.address, self.nbytes, self))
+            self._memory.copy(block, Allocation(self.address, self.nbytes, self))
             wait_for_stream(stream)
         return DeviceArray(self._device, block.address, self.shape, self.dtype, block)
 

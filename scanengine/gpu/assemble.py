@@ -21,8 +21,8 @@ from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.program import (
     Assign,
     Loop,
+    MatmulCall,
     Pack,
-    Product,
     Reserve,
     Statement,
     flattened,
@@ -123,9 +123,9 @@ class CudaAssembler(Assembler):
                 emit()
         self._computed = {}
 
-    def work(self, statement: Kernel | Product | Pack) -> None:
+    def work(self, statement: Kernel | MatmulCall | Pack) -> None:
         assert not isinstance(statement, Pack)
-        if isinstance(statement, Product) and (call := self._cublas_call(statement)):
+        if isinstance(statement, MatmulCall) and (call := self._cublas_call(statement)):
             self._either(
                 call.condition,
                 lambda: self.emit(Opcode.CUBLAS, 0, self.record(call.record)),
@@ -141,10 +141,10 @@ class CudaAssembler(Assembler):
         else:
             self._single(statement)
 
-    def _single(self, work: Kernel | Product) -> None:
+    def _single(self, work: Kernel | MatmulCall) -> None:
         self.emit(Opcode.LAUNCH, 0, self._launch(cuda_kernel(work), [work]))
 
-    def _cublas_call(self, product: Product) -> blas.Call | None:
+    def _cublas_call(self, product: MatmulCall) -> blas.Call | None:
         return blas.call_for(product, self._find_cublas, _microseconds([product]))
 
     def loop(self, loop: Loop) -> None:
@@ -187,7 +187,7 @@ class CudaAssembler(Assembler):
             return
         self.replayed.add(loop)
         clock = Clock(loop, self._reserve(Buffer(INDEX, (1,), "loop control", loop.origin)), Variable())
-        work = [each for each in loop.body if isinstance(each, Kernel | Product)]
+        work = [each for each in loop.body if isinstance(each, Kernel | MatmulCall)]
         launches = [self._launch(clock.told_to(cuda_kernel(each)), [each]) for each in work]
         replay = records.Replay(loop.count, clock.memory.address.size, self.register(clock.lag), launches)
         self.emit(Opcode.REPLAY, 0, self.record(replay))
@@ -199,7 +199,7 @@ class CudaAssembler(Assembler):
             if isinstance(each, Kernel):
                 is_large = at_most(blas.LARGE, each.work) and needs_two_stages(each)
                 return loop.counter not in leaves(each.shape) and not is_large
-            if isinstance(each, Product):
+            if isinstance(each, MatmulCall):
                 is_fixed = all(loop.counter not in leaves(view.shape) for view in views_of(each))
                 return is_fixed and not (at_most(16 * blas.LARGE, each.work) and self._cublas_call(each))
             return False

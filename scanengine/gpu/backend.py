@@ -28,10 +28,10 @@ from scanengine.graph.node import Array
 from scanengine.graph.sizes import Atom, Dim, bounds, leaves
 from scanengine.loopir.printer import as_text
 from scanengine.lowering.backend import BufferRecord, Computation, Executable, Outcome
+from scanengine.lowering.buffer_assignment import assign_buffers
 from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
-from scanengine.lowering.program import Loop, Machine, Product, Program, flattened
-from scanengine.lowering.slots import plan_slots
+from scanengine.lowering.program import Loop, Machine, MatmulCall, Program, flattened
 from scanengine.passes.pipeline import PIPELINES, optimise
 from scanengine.passes.rewrite import Roots, Target
 from scanengine.tensor._shared import on_host
@@ -75,7 +75,7 @@ class CudaBackend:
 def _dims_of_steps(program: Program) -> list[Atom]:
     """Those that decide how large the kernels of a loop are."""
     loops = (each for each in flattened(program.body) if isinstance(each, Loop))
-    work = (each for loop in loops for each in flattened(loop.body) if isinstance(each, Kernel | Product))
+    work = (each for loop in loops for each in flattened(loop.body) if isinstance(each, Kernel | MatmulCall))
     sizes = (size for each in work for size in each.shape if math.isinf(bounds(size)[1]))
     return [atom for atom in leaves(sizes) if isinstance(atom, Dim)]
 
@@ -130,7 +130,7 @@ class _CudaProgram(CompiledProgram):
         self._device, self._restrictions = device, restrictions
         self.tighter: dict[Loop, Restriction] = {}
         """For the loops whose kernels, now that they are compiled, prove too large."""
-        slots = plan_slots(program)
+        slots = assign_buffers(program)
         self._cuda = CudaAssembler(
             slots, device.limits, lambda: find_cublas(device), caps, restrictions, profile=settings.profile
         )

@@ -12,7 +12,7 @@ from scanengine.executor.records import Blas, Cublas, Operand
 from scanengine.gpu.device import Device
 from scanengine.gpu.libraries import installed
 from scanengine.graph.sizes import Size, less, maximum, product
-from scanengine.lowering.program import Product
+from scanengine.lowering.program import MatmulCall
 from scanengine.lowering.views import View
 
 LARGE = 1 << 22
@@ -56,7 +56,7 @@ class Call(NamedTuple):
     """Whether the product is large, and its sizes fit cuBLAS's 32 bits."""
 
 
-def call_for(work: Product, find: Callable[[], Cublas | None], microseconds: Size) -> Call | None:
+def call_for(work: MatmulCall, find: Callable[[], Cublas | None], microseconds: Size) -> Call | None:
     """None if cuBLAS cannot take `work`, or if `find`, which is asked only then, says that there is none.
 
     cuBLAS is column-major, so it computes ``result.T = b.T @ a.T``.

@@ -17,7 +17,7 @@ from scanengine.lowering.kernel import Access, Apply, Kernel, Load, Store, Write
 from scanengine.lowering.program import (
     If,
     Loop,
-    Product,
+    MatmulCall,
     Program,
     Reserve,
     Statement,
@@ -39,7 +39,7 @@ def with_half_operands(program: Program) -> Program:
 
 def _narrow_operands(program: Program) -> None:
     statements = list(flattened(program.body))
-    products = [each for each in statements if isinstance(each, Product)]
+    products = [each for each in statements if isinstance(each, MatmulCall)]
     kernels = [each for each in statements if isinstance(each, Kernel)]
     stores = [(kernel, store) for kernel in kernels for store in kernel.stores]
     exact = {store.access.source for _, store in stores if _is_own_float32(store.access.source)}
@@ -89,7 +89,7 @@ def _without_copies(statements: Sequence[Statement], uses: Counter[Buffer]) -> l
         if isinstance(statement, If | Loop):
             statement = replace(statement, body=_without_copies(statement.body, uses))
         elif (
-            isinstance(statement, Product)
+            isinstance(statement, MatmulCall)
             and uses[copy := statement.a.buffer] == 2
             and copy is not statement.b.source
         ):

@@ -16,7 +16,7 @@ from scanengine.loopir.builder import Builder
 from scanengine.loopir.walk import Copier
 from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, ReduceStore
-from scanengine.lowering.program import Loop, Product
+from scanengine.lowering.program import Loop, MatmulCall
 from scanengine.lowering.views import Buffer, Variable, View, row_major
 
 _THREADS = 256
@@ -65,10 +65,10 @@ class Clock(NamedTuple):
         return kernel._replace(function=replace(function, body=body))
 
 
-def cuda_kernel(work: Kernel | Product) -> CudaKernel:
-    if isinstance(work, Product) and work.result.shape[-2] != 1:  # or a tile would be nearly all padding
+def cuda_kernel(work: Kernel | MatmulCall) -> CudaKernel:
+    if isinstance(work, MatmulCall) and work.result.shape[-2] != 1:  # or a tile would be nearly all padding
         return _tiled(work)
-    kernel = make_kernel.of_product(work) if isinstance(work, Product) else work
+    kernel = make_kernel.of_product(work) if isinstance(work, MatmulCall) else work
     atomic = with_atomic_adds(kernel)
     return _pointwise((atomic or kernel).normalised(), is_atomic=atomic is not None)
 
@@ -205,7 +205,7 @@ def in_two_stages(kernel: Kernel) -> TwoStages:
     )
 
 
-def _tiled(work: Product) -> CudaKernel:
+def _tiled(work: MatmulCall) -> CudaKernel:
     """A block for each tile of the result. The code is in ``product.cuh``."""
     *batch, m, n = work.result.shape
     # A step's product has few rows. Small tiles give it enough blocks to fill the device.

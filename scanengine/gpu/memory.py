@@ -19,7 +19,7 @@ from scanengine.gpu.arrays import DeviceArray
 from scanengine.gpu.device import Device
 from scanengine.gpu.streams import LEGACY, given_stream
 from scanengine.graph.node import Array
-from scanengine.perform import Block, Memory, check_driver, copy_to_device, wait_for_context
+from scanengine.perform import Allocation, Memory, check_driver, copy_to_device, wait_for_context
 
 _IDLE_SHARE = 8
 """The pool keeps at most one part in so many of the device's memory, which other libraries may want."""
@@ -106,9 +106,9 @@ class DeviceMemory(Memory):
         if any(stream is None or loan.reader != stream for loan in loans):
             wait_for_context()
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int) -> Allocation:
         allocation, capacity = self._reuse(nbytes) or (self._fresh(nbytes), nbytes)
-        return Block(int(allocation), nbytes, _Loan(self, allocation, capacity))
+        return Allocation(int(allocation), nbytes, _Loan(self, allocation, capacity))
 
     def _reuse(self, nbytes: int) -> tuple[Any, int] | None:
         with self._lock:
@@ -152,18 +152,18 @@ class DeviceMemory(Memory):
                 for allocation, _ in similar:
                     allocation.free()
 
-    def copy(self, target: Block, source: Block) -> None:
+    def copy(self, target: Allocation, source: Allocation) -> None:
         places = map(
             ctypes.c_uint64, (target.address, source.address, source.nbytes, self.device.queue.stream)
         )
         check_driver(self.device.library.cuMemcpyDtoDAsync_v2(*places))
 
-    def view(self, block: Block, offset: int, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+    def view(self, block: Allocation, offset: int, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(self.device, block.address + offset, shape, dtype, block)
         array._is_pending = given_stream(self.device.ordinal) is not None
         return array
 
-    def upload(self, array: Array, reusable: Block | None = None) -> Block:
+    def upload(self, array: Array, reusable: Allocation | None = None) -> Allocation:
         block = (
             reusable if reusable and reusable.nbytes >= array.nbytes else self.allocate(max(array.nbytes, 1))
         )

@@ -15,7 +15,7 @@ from scanengine.gpu.persistent.step_kernels import with_trips
 from scanengine.graph.dtypes import FLOAT64
 from scanengine.graph.sizes import Atom, Size, floor_divide, less, maximum, minimum, product, total
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Fail, Loop, Product, Reserve, assigned_in, buffers_of, flattened
+from scanengine.lowering.program import Fail, Loop, MatmulCall, Reserve, assigned_in, buffers_of, flattened
 from scanengine.perform import MAX_KERNEL_ARGUMENTS
 
 _LAUNCH_CYCLES = 3500
@@ -111,7 +111,7 @@ def _obstacle(loop: Loop, extents: Extents) -> str | None:
             return "its buffers change size from step to step, with no bound that is known before the first"
         if isinstance(each, Loop) and extents.fixed_bound(each.count) is None:
             return "a loop inside it has a length with no bound that is known before the first step"
-        if isinstance(each, Kernel | Product) and None in map(extents.fixed_bound, each.shape):
+        if isinstance(each, Kernel | MatmulCall) and None in map(extents.fixed_bound, each.shape):
             return "its kernels change size from step to step, with no bound that is known before the first"
     facts = [len(each.facts) for each in statements if isinstance(each, Fail)]
     is_wordy = max(facts, default=0) + len(assigned_in(loop.body)) >= MAX_KERNEL_ARGUMENTS
@@ -139,13 +139,15 @@ def _best_plan(planner: Planner, limits: Limits, forced: str | None) -> Plan | s
 def _work(loop: Loop, length: Callable[[Size], Size], trips: Callable[[Size], Size] | None = None) -> Size:
     """The points of one step, if axes have `length` of their sizes, and inner loops `trips` of theirs."""
     counted = with_trips(loop.body, trips or length)
-    return 1 + total(n * product(map(length, x.shape)) for x, n in counted if isinstance(x, Kernel | Product))
+    return 1 + total(
+        n * product(map(length, x.shape)) for x, n in counted if isinstance(x, Kernel | MatmulCall)
+    )
 
 
 def _launch_cycles(loop: Loop, extents: Extents, limits: Limits) -> float:
     """Those of a step whose kernels are launched in turn."""
 
-    def cycles(work: Kernel | Product) -> float:
+    def cycles(work: Kernel | MatmulCall) -> float:
         dtypes = [buffer.dtype for buffer in buffers_of(work)]
         rate = _OPERATIONS_PER_CYCLE * limits.multiprocessors
         slowdown = limits.float64_slowdown if FLOAT64 in dtypes else 1
@@ -154,5 +156,5 @@ def _launch_cycles(loop: Loop, extents: Extents, limits: Limits) -> float:
         return _LAUNCH_CYCLES + max(extents.expected(work.work) * slowdown / rate, nbytes / MEMORY_BYTES)
 
     counted = with_trips(loop.body, extents.expected)
-    each = (extents.expected(n) * cycles(x) for x, n in counted if isinstance(x, Kernel | Product))
+    each = (extents.expected(n) * cycles(x) for x, n in counted if isinstance(x, Kernel | MatmulCall))
     return _LAUNCH_CYCLES + sum(each)

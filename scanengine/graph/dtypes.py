@@ -108,7 +108,7 @@ def category_of(dtype: DType) -> Category | None:
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
-    """The integers that `dtype` takes without wrapping round, or rounding to an infinity."""
+    """The integers that `dtype` takes without wrapping around, or rounding to an infinity."""
     row = DTYPES[dtype]
     if row.category is not Category.FLOAT:
         return int(row.least), int(row.most)

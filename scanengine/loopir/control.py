@@ -12,7 +12,7 @@ from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, cast
 from scanengine.loopir.walk import Copier
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Assign, Fail, If, Loop, Pack, Product, Read, Statement
+from scanengine.lowering.program import Assign, Fail, If, Loop, MatmulCall, Pack, Read, Statement
 
 
 class Lowering(ABC):
@@ -20,7 +20,7 @@ class Lowering(ABC):
         self.out = Builder()
 
     @abstractmethod
-    def work(self, work: Kernel | Product | Pack) -> None: ...
+    def work(self, work: Kernel | MatmulCall | Pack) -> None: ...
 
     @abstractmethod
     def loop(self, loop: Loop) -> None: ...
@@ -31,7 +31,7 @@ class Lowering(ABC):
 
     def statement(self, statement: Statement) -> None:
         match statement:
-            case Kernel() | Product() | Pack():
+            case Kernel() | MatmulCall() | Pack():
                 self.work(statement)
             case Assign(variable, value):
                 self.out.emit(ir.Set(variable, ir.Index(value)))

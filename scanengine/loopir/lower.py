@@ -15,7 +15,7 @@ from scanengine.loopir.nests import lower_kernel
 from scanengine.loopir.partition import Target
 from scanengine.loopir.tiles import Tile, tiling_of
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Fail, Loop, Pack, Product, flattened
+from scanengine.lowering.program import Fail, Loop, MatmulCall, Pack, flattened
 from scanengine.perform import Status
 
 Failing = Callable[[Fail], tuple[int, Sequence[int]]]
@@ -24,7 +24,7 @@ Failing = Callable[[Fail], tuple[int, Sequence[int]]]
 _WORK_BETWEEN_POLLS = 1 << 20
 
 
-def work_function(statement: Kernel | Product | Pack, target: Target) -> ir.Function:
+def work_function(statement: Kernel | MatmulCall | Pack, target: Target) -> ir.Function:
     lowering = _CpuLowering(target, None)
     lowering.statement(statement)
     return ir.Function(ir.Convention.ENTRY, _entry_parameters(), lowering.out.finish())
@@ -80,11 +80,11 @@ class _CpuLowering(Lowering):
             self.out.emit(ir.Store(ir.REGISTERS, register, ir.Index(fact)))
         self.out.emit(ir.Exit(number))
 
-    def work(self, work: Kernel | Product | Pack) -> None:
+    def work(self, work: Kernel | MatmulCall | Pack) -> None:
         with self.out.group():
             self._work(work)
 
-    def _work(self, work: Kernel | Product | Pack) -> None:
+    def _work(self, work: Kernel | MatmulCall | Pack) -> None:
         may_split = self.tile is None
         if isinstance(work, Kernel):
             lower_kernel(
@@ -99,7 +99,7 @@ class _CpuLowering(Lowering):
     def loop(self, loop: Loop) -> None:
         """One that may be long runs in chunks, between which it tells the runtime how much it has done."""
         out, count = self.out, self.out.index(loop.count)
-        works = (each.work for each in flattened(loop.body) if isinstance(each, Kernel | Product))
+        works = (each.work for each in flattened(loop.body) if isinstance(each, Kernel | MatmulCall))
         work = 1 + sum(each for each in works if isinstance(each, int))  # the others tell it themselves
         if at_most(count * work, _WORK_BETWEEN_POLLS // 64):
             self._steps(replace(loop, count=count), 0, count)

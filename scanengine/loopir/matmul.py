@@ -11,7 +11,7 @@ from scanengine.graph.sizes import Size, floor_divide
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, number
 from scanengine.loopir.partition import Target, is_split, work_and_grain
-from scanengine.lowering.program import Pack, Product
+from scanengine.lowering.program import MatmulCall, Pack
 from scanengine.lowering.views import View
 
 _ACCUMULATORS, _TILE_ROWS = 8, 5
@@ -25,7 +25,7 @@ def lower_pack(out: Builder, pack: Pack, target: Target) -> None:
         out.emit(ir.Call(ir.Routine("pack", pack.packed.dtype), arguments))
 
 
-def lower_matmul(out: Builder, product: Product, target: Target, step: Size, *, may_split: bool) -> None:
+def lower_matmul(out: Builder, product: MatmulCall, target: Target, step: Size, *, may_split: bool) -> None:
     a, b, c = product.a, product.b, product.result
     dtype = c.source.dtype
     if product.is_inline:
@@ -100,7 +100,7 @@ def _blas_layout(view: View) -> tuple[Size, int]:
 
 
 @contextmanager
-def _in_parts(out: Builder, work: Product | Pack, is_parallel: bool) -> Iterator[tuple[Size, Size]]:
+def _in_parts(out: Builder, work: MatmulCall | Pack, is_parallel: bool) -> Iterator[tuple[Size, Size]]:
     if not is_parallel:
         yield 0, 1
         return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from scanengine.graph.sizes import Size, at_most
 from scanengine.loopir.ir import Grain
 from scanengine.lowering.kernel import AxisKind, Kernel
-from scanengine.lowering.program import Pack, Product
+from scanengine.lowering.program import MatmulCall, Pack
 
 
 class Target(NamedTuple):
@@ -24,9 +24,9 @@ MATMUL_GRAIN = Grain(30_000, 32 * KERNEL_GRAIN.most)
 MATMUL_TILE_ROWS = 4
 
 
-def work_and_grain(statement: Kernel | Product | Pack) -> tuple[Size, Grain]:
+def work_and_grain(statement: Kernel | MatmulCall | Pack) -> tuple[Size, Grain]:
     match statement:
-        case Product():
+        case MatmulCall():
             return statement.work, MATMUL_GRAIN
         case Pack():
             return 2 * statement.packed.count, KERNEL_GRAIN
@@ -34,7 +34,7 @@ def work_and_grain(statement: Kernel | Product | Pack) -> tuple[Size, Grain]:
     return statement.work if can_split else 0, KERNEL_GRAIN
 
 
-def is_split(statement: Kernel | Product | Pack, target: Target) -> bool:
+def is_split(statement: Kernel | MatmulCall | Pack, target: Target) -> bool:
     """Whether `statement` may be large enough for several threads, or too long for one part."""
     work, grain = work_and_grain(statement)
     return not at_most(work, 2 * grain.least - 1 if target.threads > 1 else grain.most)

@@ -11,7 +11,7 @@ from scanengine.graph.sizes import Size, less, product, total
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, cast, number
 from scanengine.lowering.kernel import Access, Apply, Kernel, Store, adds_to_memory
-from scanengine.lowering.views import Buffer, Counting, Literal
+from scanengine.lowering.views import Buffer, IotaSource, Literal
 from scanengine.ops.elementwise import FLOAT16, FLOAT32, working_dtype
 from scanengine.ops.leaves import BOOL, INDEX
 
@@ -54,7 +54,7 @@ class Points:
                     if dtype in STORAGE_ONLY
                     else access.source
                 )
-            case Counting(dtype):
+            case IotaSource(dtype):
                 return ir.Index(self._index(access, point), dtype)
         return ir.Load(access.source, self._index(access, point))
 

@@ -11,7 +11,7 @@ from scanengine.graph.sizes import Shape, Size, at_most, ceil_divide, floor_divi
 from scanengine.loopir.builder import Builder
 from scanengine.loopir.partition import KERNEL_GRAIN, MATMUL_TILE_ROWS, Target
 from scanengine.lowering.kernel import Access, Kernel
-from scanengine.lowering.program import Loop, Product, flattened, work_of
+from scanengine.lowering.program import Loop, MatmulCall, flattened, work_of
 
 _CACHE_LINE = 64
 _TILE_BYTES = 1 << 15
@@ -39,7 +39,7 @@ class Tile(NamedTuple):
         shape = tuple(counts.get(axis, size) for axis, size in enumerate(kernel.shape))
         return replace(kernel.with_accesses(moved), shape=shape)
 
-    def of_product(self, product: Product) -> Product:
+    def of_product(self, product: MatmulCall) -> MatmulCall:
         [start], [count] = self
         return replace(product, a=product.a.rows(start, count), result=product.result.rows(start, count))
 
@@ -79,7 +79,7 @@ def tiling_of(loop: Loop, target: Target) -> Tiling | None:
     if not loop.batch:
         return None
     work, rows = work_of(loop.body), loop.batch[0]
-    if products := [each for each in flattened(loop.body) if isinstance(each, Product)]:
+    if products := [each for each in flattened(loop.body) if isinstance(each, MatmulCall)]:
         # Each part reads all the weights, so it needs enough items to make up for that.
         weights = total(each.b.buffer.count for each in products)
         enough = next(items for most, items in _ITEMS_FOR_WEIGHTS if not at_most(most + 1, weights))

@@ -17,7 +17,7 @@ from scanengine.ops.movement import assume, broadcast, move_axes, reshape
 from scanengine.ops.slices import concatenate, flip, take_rows
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import to_axis, to_value
 from scanengine.tensor._variable import TensorVariable
 

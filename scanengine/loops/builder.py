@@ -23,7 +23,7 @@ from scanengine.ops.elementwise import cast
 from scanengine.ops.gather import take_row
 from scanengine.ops.leaves import from_size, parameter, step_parameter
 from scanengine.ops.movement import assume, reshape
-from scanengine.ops.scan import Carry, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Scan, Stack, sequence_of
 from scanengine.shapecheck.errors import MissingInputError
 from scanengine.shapecheck.faults import ACCESSES, Code
 from scanengine.shapecheck.lineage import mark_source
@@ -105,13 +105,13 @@ class _Trace:
         self.scope = Scope()
         self.step = step_parameter(self.scope)
         self.traced = TracedLoop(spec.name, self.step, self.length)
-        self.feeds = []
-        for sequence in spec.sequences:
-            for source in tap_sources(sequence, self.length, backwards=spec.backwards):
-                self.feeds.append(feed_of(self.scope, mention(source, [counted])))
-                self.feeds[-1].row.name = sequence.variable.name
-                mark_source(self.feeds[-1].row, self.feeds[-1].source)
-        self.rows = [TensorVariable(feed.row) for feed in self.feeds]
+        self.sequences = []
+        for tapped in spec.sequences:
+            for source in tap_sources(tapped, self.length, backwards=spec.backwards):
+                self.sequences.append(sequence_of(self.scope, mention(source, [counted])))
+                self.sequences[-1].row.name = tapped.variable.name
+                mark_source(self.sequences[-1].row, self.sequences[-1].source)
+        self.rows = [TensorVariable(sequence.row) for sequence in self.sequences]
         self.states = {
             index: self._state(index, given, kinds[index])
             for index, given in enumerate(spec.states)
@@ -141,7 +141,7 @@ class _Trace:
             self.step,
             self.length,
             tuple(carries),
-            tuple(self.feeds),
+            tuple(self.sequences),
             tuple(map(Stack, outputs)),
             stop,
             name=spec.name,
@@ -205,7 +205,7 @@ def _with_fixed_shape(loop: Scan, index: int, output: Value) -> Value:
         return node.inputs[0] if is_access else None
 
     first = {loop.step: from_size(0), **{carry.current: carry.initial for carry in loop.carries}}
-    first |= {feed.row: take_row(feed.source, 0) for feed in loop.feeds}
+    first |= {sequence.row: take_row(sequence.source, 0) for sequence in loop.sequences}
     at_first_step = Rebuilder(without_access_checks, values=first, enter=loop.encloses)
     at_first_step.run(scalars_in(output.shape))
     shape = tuple(maximum(size, 0) for size in at_first_step.sizes(output.shape))

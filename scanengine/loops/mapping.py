@@ -15,7 +15,7 @@ from scanengine.ops.movement import move_axes
 from scanengine.ops.scan import Scan
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import finish, to_axis
 from scanengine.tensor._variable import TensorVariable
 

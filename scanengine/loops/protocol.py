@@ -13,7 +13,7 @@ import numpy as np
 
 from scanengine.tensor._convert import TensorLike, as_tensor
 from scanengine.tensor._narrowing import warn
-from scanengine.tensor._nests import Opaque
+from scanengine.tensor._pytrees import Opaque
 from scanengine.tensor._shared import SharedVariable
 from scanengine.tensor._variable import SymbolicShape, TensorVariable
 

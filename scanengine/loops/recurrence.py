@@ -7,7 +7,7 @@ from typing import Any
 
 from scanengine.loops.builder import LoopSpec, build_loop, positive_or_none
 from scanengine.loops.protocol import Returned, Tapped, Updates, name_unnamed, parameter_names, read_output
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import as_tensor
 from scanengine.tensor._shapes import flip
 from scanengine.tensor._variable import TensorVariable

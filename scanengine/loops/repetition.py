@@ -15,7 +15,7 @@ from scanengine.ops.elementwise import cast
 from scanengine.ops.leaves import from_size
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import finish, to_size, to_value
 from scanengine.tensor._variable import TensorVariable
 

@@ -39,19 +39,19 @@ _Loops = Mapping[Origin, Sequence[_Settled | None]]
 """The loops that one trace of a step built, by place and then in order."""
 
 
-class _Step(NamedTuple):
+class _TracedStep(NamedTuple):
     """A trace in progress: the loops of the trace before it, and its own so far."""
 
     earlier: _Loops
     built: defaultdict[Origin, list[_Settled | None]]
 
 
-_step: ContextVar[_Step | None] = ContextVar("step", default=None)
+_step: ContextVar[_TracedStep | None] = ContextVar("step", default=None)
 
 
 def settle(starts: Kinds, attempt: Attempt[_Trace]) -> _Trace:
     """The trace in which each state has the narrowest kind, from `starts` on, that holds its new value."""
-    outer, origin = _step.get() or _Step({}, defaultdict(list)), current_origin()
+    outer, origin = _step.get() or _TracedStep({}, defaultdict(list)), current_origin()
     built, earlier = outer.built[origin], outer.earlier.get(origin, ())
     last_time = earlier[len(built)] if len(built) < len(earlier) else None
     trace, settled = _from_guess(starts, attempt, last_time) or _afresh(starts, attempt)
@@ -88,7 +88,7 @@ def _from_guess(
 def _traced(
     attempt: Attempt[_Trace], kinds: Kinds, earlier: _Loops
 ) -> tuple[Sequence[TensorVariable], _Trace, _Loops]:
-    token = _step.set(step := _Step(earlier, defaultdict(list)))
+    token = _step.set(step := _TracedStep(earlier, defaultdict(list)))
     try:
         return *attempt(kinds), step.built
     finally:

@@ -16,7 +16,7 @@ from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import AxisKind, Kernel
 from scanengine.lowering.program import Assign, If, Machine, Read, Reserve, Statement
 from scanengine.lowering.schedule import without_ones
-from scanengine.lowering.views import Buffer, Counting, Literal, Source, Variable, View
+from scanengine.lowering.views import Buffer, IotaSource, Literal, Source, Variable, View
 from scanengine.ops.movement import Assume, Reshape
 from scanengine.ops.predicates import ALWAYS, Branch, Path, Predicate
 from scanengine.ops.regions import lazy_reads, regions_of
@@ -41,13 +41,13 @@ class Context:
     truths: dict[Value, Size] = field(default_factory=dict)
 
 
-class Block:
+class BlockLowering:
     def __init__(
         self,
         context: Context,
         roots: Sequence[Value],
         destinations: Mapping[Value, View],
-        parent: Block | None = None,
+        parent: BlockLowering | None = None,
         loop: Scan | None = None,
     ) -> None:
         """A value that has a destination is computed straight into it, where that is possible."""
@@ -126,7 +126,7 @@ class Block:
         """Bring a scalar into a variable."""
         variable, view = variable or Variable(), self.view(value)
         match view.source:
-            case Counting():
+            case IotaSource():
                 self.emit(Assign(variable, view.offset))
             case Literal(dtype, bits):
                 self.emit(Assign(variable, int.from_bytes(bits, "little", signed=dtype.kind == "i")))
@@ -172,9 +172,9 @@ class Block:
         self._unread[view.source].update(dict.fromkeys((value, reader) for reader in readers))
         if value in self.context.conditions:
             self.context.truths[value] = (
-                view.offset if isinstance(view.source, Counting) else self.read(value)
+                view.offset if isinstance(view.source, IotaSource) else self.read(value)
             )
-        if value in self.context.scalars and view != View(Counting(), value.as_size(), (), ()):
+        if value in self.context.scalars and view != View(IotaSource(), value.as_size(), (), ()):
             self.read(value, as_atom(value.as_size()))
 
     def finish(self, node: Node) -> None:
@@ -240,7 +240,7 @@ class Block:
             case [Node(op=SetSlice(adds=False), inputs=(base, part)) as update] if part is value:
                 is_known = all(x in self.context.views for x in (base, *scalars_in(update.sizes)))
                 is_ready = is_known and self.regions[update] == self.predicate and value not in self.roots
-                whole = self.take_over(base, update) if is_ready else None
+                whole = self.reuse_in_place(base, update) if is_ready else None
                 if whole and (window := whole.sliced(window_of(update))).shape == value.shape:
                     self.updated.add(update)
                     return window
@@ -254,7 +254,7 @@ class Block:
         self.copy(self.view(value), view, value.node.origin)
         return view
 
-    def take_over(
+    def reuse_in_place(
         self, value: Value, reader: Node, writes: Predicate | None = None, *, in_any_order: bool = False
     ) -> View | None:
         """The memory of `value`, if `reader` may overwrite it because nothing else will read it.

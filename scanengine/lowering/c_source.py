@@ -75,7 +75,7 @@ def converted(operand: str, given: DType, wanted: DType) -> str:
         return f"se_from_{_STORED_AS[given.name]}({operand})"
     if wanted in STORAGE_ONLY:
         return f"se_to_{_STORED_AS[wanted.name]}({operand})"
-    # Through a signed integer, a negative float wraps round as it does in NumPy.
+    # Through a signed integer, a negative float wraps around as it does in NumPy.
     wraps = given.kind == "f" and wanted.kind in "iu" and wanted.name not in ("int32", "uint64")
     return f"({value_type(wanted)}){'(i64)' if wraps else ''}{operand}"
 

@@ -9,7 +9,7 @@ from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Shape, Substitution
 from scanengine.lowering.backend import BufferRecord
 from scanengine.lowering.kernel import Apply, Kernel, PrefixStore, ReduceStore, Store, Write
-from scanengine.lowering.program import Exchange, Fail, If, Loop, Pack, Product, Statement
+from scanengine.lowering.program import AllreduceCall, Fail, If, Loop, MatmulCall, Pack, Statement
 
 _MAX_BUFFERS = 12
 
@@ -25,7 +25,7 @@ def describe_statements(
             case Kernel():
                 grid = shape(statement.shape)
                 yield f"{indent}{_contents(statement)} over {grid}  ({_lines(statement.origins)})"
-            case Product(a, _, result, origin, is_packed, is_hoisted):
+            case MatmulCall(a, _, result, origin, is_packed, is_hoisted):
                 kind = (
                     "packed product" if is_packed else "inline product" if statement.is_inline else "product"
                 )
@@ -33,7 +33,7 @@ def describe_statements(
                 yield f"{indent}{kind} {shape(a.shape)} -> {shape(result.shape)}  ({_lines([origin])}{moved})"
             case Pack(matrix):
                 yield f"{indent}pack weights {shape(matrix.shape)}"
-            case Exchange(view, origin):
+            case AllreduceCall(view, origin):
                 yield f"{indent}sum over ranks {shape(view.shape)}  ({_lines([origin])})"
             case If(_, [*_, Fail()]):
                 yield f"{indent}guard"

@@ -1,4 +1,4 @@
-"""Lowering a loop: where its carries and stacked results live, and the statements round its body."""
+"""Lowering a loop: where its carries and stacked results live, and the statements around its body."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from scanengine.graph.sizes import (
     product,
     select,
 )
-from scanengine.lowering.block import SMALL_STATE, Block
+from scanengine.lowering.block import SMALL_STATE, BlockLowering
 from scanengine.lowering.independence import batch_axes
 from scanengine.lowering.program import Assign, Carried, If, Loop, Reserve, Statement, assigned_in, flattened
 from scanengine.lowering.views import Buffer, Source, Variable, View, of_size
@@ -28,7 +28,7 @@ from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import Slice, whole, window_of
 from scanengine.ops.updates import updated_in_place
 
-RunBlock = Callable[[Block, Mapping[Value, View]], None]
+RunBlock = Callable[[BlockLowering, Mapping[Value, View]], None]
 
 _FIRST_CAPACITY = 16
 _FEW_STEPS = 64
@@ -61,12 +61,12 @@ class _Home:
         return Carried(self.at(before), self.at(after), self.period, is_sample if self.period else 1)
 
 
-def lower_loop(outside: Block, node: Node, run_block: RunBlock) -> dict[Value, View]:
+def lower_loop(outside: BlockLowering, node: Node, run_block: RunBlock) -> dict[Value, View]:
     return _LoopLowering(outside, node).run(run_block)
 
 
 class _LoopLowering:
-    def __init__(self, outside: Block, node: Node) -> None:
+    def __init__(self, outside: BlockLowering, node: Node) -> None:
         assert isinstance(node.op, Scan)
         self.outside = outside
         self.node = node
@@ -91,9 +91,9 @@ class _LoopLowering:
         moving = [(carry.next, home.at(self.after)) for carry, home in homes.items() if home.period != 1]
         deliveries = [*moving, *((value, rows.row(self.step)) for value, rows in filled.items())]
 
-        body = Block(outside.context, loop.step_results(), dict(deliveries[::-1]), outside, loop)
+        body = BlockLowering(outside.context, loop.step_results(), dict(deliveries[::-1]), outside, loop)
         given = {loop.step: of_size(self.step)}
-        given |= {feed.row: outside.view(feed.source).row(self.step) for feed in loop.feeds}
+        given |= {sequence.row: outside.view(sequence.source).row(self.step) for sequence in loop.sequences}
         given |= {carry.current: home.at(self.before) for carry, home in homes.items()}
         for home in homes.values():
             if home.period == 1:
@@ -124,7 +124,7 @@ class _LoopLowering:
         count = product(carry.current.shape)
         is_small = isinstance(count, int) and count <= SMALL_STATE
         if is_small or carry in self.in_place:
-            taken = self.outside.take_over(carry.initial, self.node)
+            taken = self.outside.reuse_in_place(carry.initial, self.node)
             if taken is not None:
                 return _Home(replace(taken, shape=(1, *taken.shape), strides=(0, *taken.strides)), 1)
             home = _Home(self._rows(carry.current, 1), 1)
@@ -187,7 +187,7 @@ class _LoopLowering:
         return part or self.outside.part_of_concatenation(stacked)
 
     def _steps(self, statements: Sequence[Statement]) -> Loop:
-        """A loop round `statements`, whose scratch is reserved once, before it."""
+        """A loop around `statements`, whose scratch is reserved once, before it."""
         loop, origin, step = self.loop, self.node.origin, _atom(self.step)
         counters = (each.counter for each in flattened(statements) if isinstance(each, Loop))
         scratch: list[Buffer] = []

@@ -10,14 +10,14 @@ from scanengine.graph.sizes import as_atom, product, select
 from scanengine.graph.walk import ancestors
 from scanengine.lowering import make_kernel
 from scanengine.lowering.backend import Computation
-from scanengine.lowering.block import Block, Context
+from scanengine.lowering.block import BlockLowering, Context
 from scanengine.lowering.loops import lower_loop
 from scanengine.lowering.products import lower_product
-from scanengine.lowering.program import Exchange, Fail, Machine, Program
+from scanengine.lowering.program import AllreduceCall, Fail, Machine, Program
 from scanengine.lowering.schedule import Kind, Task, schedule
-from scanengine.lowering.views import Buffer, Counting, Role, View, literal, of_size
+from scanengine.lowering.views import Buffer, IotaSource, Role, View, literal, of_size
+from scanengine.ops.allreduce import Allreduce
 from scanengine.ops.control import Cond, Guard
-from scanengine.ops.exchange import AllSum
 from scanengine.ops.leaves import BOOL, Constant, FromSize, Iota, Undefined
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.predicates import Branch, is_flag, truth_of
@@ -49,7 +49,7 @@ def _lower(computation: Computation, roots: Sequence[Value], machine: Machine, *
     ]
     tested = (x for node in nodes if isinstance(node.op, Cond) for x in node.inputs)
     context = Context(machine, fuse, set(scalars_in(sizes)), {x for x in tested if x.type == (BOOL, ())})
-    top = Block(context, roots, {})
+    top = BlockLowering(context, roots, {})
     buffers = [Buffer(x.dtype, x.shape, x.name or "input", x.node.origin, Role.INPUT) for x in inputs]
     targets = buffers[len(buffers) - overwritten :]
     for buffer in targets:
@@ -61,7 +61,7 @@ def _lower(computation: Computation, roots: Sequence[Value], machine: Machine, *
     return Program(buffers, top.statements, results)
 
 
-def _result(top: Block, value: Value) -> View:
+def _result(top: BlockLowering, value: Value) -> View:
     view = top.view(value)
     is_own = isinstance(view.source, Buffer) and view.source.role is Role.TEMPORARY and view.is_dense
     # A small part of a large buffer would keep all of it alive. A history has just one row to spare.
@@ -72,7 +72,7 @@ def _result(top: Block, value: Value) -> View:
     return View(view.source, view.offset, value.shape, view.strides)
 
 
-def run_block(here: Block, given: Mapping[Value, View]) -> None:
+def run_block(here: BlockLowering, given: Mapping[Value, View]) -> None:
     """Emit the statements that compute the block's roots from the views `given`."""
     for value, view in given.items():
         here.place(value, view)
@@ -87,7 +87,7 @@ def run_block(here: Block, given: Mapping[Value, View]) -> None:
                 here.place(value, view)
 
 
-def _fused(here: Block, task: Task) -> dict[Value, View]:
+def _fused(here: BlockLowering, task: Task) -> dict[Value, View]:
     members = set(task.nodes)
     values = [node.outputs[0] for node in task.nodes]
     stored = {x: here.target(x) for x in values if x in here.roots or not members.issuperset(here.users[x])}
@@ -95,14 +95,14 @@ def _fused(here: Block, task: Task) -> dict[Value, View]:
     return stored
 
 
-def _copied(here: Block, task: Task) -> dict[Value, View]:
+def _copied(here: BlockLowering, task: Task) -> dict[Value, View]:
     [node] = task.nodes
     [value] = node.outputs
     here.copy(here.view(node.inputs[0]).sliced(window_of(node)), target := here.target(value), node.origin)
     return {value: target}
 
 
-def _single(here: Block, task: Task) -> dict[Value, View]:
+def _single(here: BlockLowering, task: Task) -> dict[Value, View]:
     [node] = task.nodes
     if isinstance(node.op, Scan):
         return lower_loop(here, node, run_block)
@@ -110,7 +110,7 @@ def _single(here: Block, task: Task) -> dict[Value, View]:
     return {value: _as_view(here, value) or _computed(here, node)}
 
 
-def _as_view(here: Block, value: Value) -> View | None:
+def _as_view(here: BlockLowering, value: Value) -> View | None:
     match value.op:
         case Constant(array):
             if array.size == 1:
@@ -121,9 +121,9 @@ def _as_view(here: Block, value: Value) -> View | None:
         case FromSize():
             return of_size(value.node.sizes[0])
         case Iota():
-            return View(Counting(), 0, value.shape, (1,))
+            return View(IotaSource(), 0, value.shape, (1,))
         case Undefined():
-            return View(Counting(value.dtype), 0, value.shape, (0,) * value.ndim)
+            return View(IotaSource(value.dtype), 0, value.shape, (0,) * value.ndim)
         case Assume():
             return here.view(value.inputs[0])
         case Reshape():
@@ -138,7 +138,7 @@ def _as_view(here: Block, value: Value) -> View | None:
     return None
 
 
-def _computed(here: Block, node: Node) -> View:
+def _computed(here: BlockLowering, node: Node) -> View:
     [value] = node.outputs
     match node.op:
         case _ if is_flag(value):
@@ -149,8 +149,8 @@ def _computed(here: Block, node: Node) -> View:
             return lower_product(here, node)
         case Guard():
             return _guard(here, node)
-        case AllSum():
-            here.emit(Exchange(total := here.dense_copy(node.inputs[0]), node.origin))
+        case Allreduce():
+            here.emit(AllreduceCall(total := here.dense_copy(node.inputs[0]), node.origin))
             return total
     target = here.target(value)
     match node.op:
@@ -164,14 +164,14 @@ def _computed(here: Block, node: Node) -> View:
     return target
 
 
-def _flag(here: Block, node: Node) -> View:
+def _flag(here: BlockLowering, node: Node) -> View:
     """Worked out where sizes are, so that the device is neither asked nor waited for."""
     if isinstance(node.op, Cond):
         return of_size(here.assign(select(*(here.context.truths[x] for x in node.inputs))), BOOL)
     return of_size(truth_of(node.inputs[0].as_size()), BOOL)
 
 
-def _choice(here: Block, node: Node) -> View:
+def _choice(here: BlockLowering, node: Node) -> View:
     """The result stays where one side lies, if the other lies there too or may be put there."""
     (condition, a, b), [value] = node.inputs, node.outputs
     first, second = (here.predicate.taking(Branch(condition, taken)) for taken in (True, False))
@@ -179,7 +179,7 @@ def _choice(here: Block, node: Node) -> View:
     if a.shape == b.shape and here.view(a).coincides_with(here.view(b)):
         return here.view(a)
     if a.shape == b.shape:
-        target = here.take_over(a, node, second) or here.take_over(b, node, first)
+        target = here.reuse_in_place(a, node, second) or here.reuse_in_place(b, node, first)
     target = target or here.target(value)
     truth = here.context.truths[condition]
     for side, is_taken in ((a, truth), (b, 1 - truth)):
@@ -188,12 +188,12 @@ def _choice(here: Block, node: Node) -> View:
     return target
 
 
-def _update(here: Block, task: Task) -> dict[Value, View]:
+def _update(here: BlockLowering, task: Task) -> dict[Value, View]:
     node = task.nodes[-1]
     base, [value] = node.inputs[0], node.outputs
     if node in here.updated:
         return {value: here.view(base)}
-    target = here.take_over(base, node, in_any_order=True) or here.target(value)
+    target = here.reuse_in_place(base, node, in_any_order=True) or here.target(value)
     if not isinstance(base.op, Undefined):
         here.copy(here.view(base), target, node.origin)
     if isinstance(node.op, SetSlice):
@@ -203,7 +203,7 @@ def _update(here: Block, task: Task) -> dict[Value, View]:
     return {value: target}
 
 
-def _guard(here: Block, node: Node) -> View:
+def _guard(here: BlockLowering, node: Node) -> View:
     assert isinstance(node.op, Guard)
     broken, *facts = node.sizes
     if broken != 0:

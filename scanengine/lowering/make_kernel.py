@@ -20,9 +20,9 @@ from scanengine.lowering.kernel import (
     Store,
     Write,
 )
-from scanengine.lowering.program import Product
+from scanengine.lowering.program import MatmulCall
 from scanengine.lowering.schedule import Task, full_shape
-from scanengine.lowering.views import Counting, View
+from scanengine.lowering.views import IotaSource, View
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.reduce import Reduce
@@ -45,7 +45,7 @@ def _strides_in(shape: Shape, own: Shape, strides: Shape) -> Shape:
 def _counted_axis(index: View, size: Size) -> int | None:
     """The axis along which `index` just counts through all `size` positions, as in `take_along_axis`."""
     moving = [axis for axis, stride in enumerate(index.strides) if stride != 0 and index.shape[axis] != 1]
-    is_range = isinstance(index.source, Counting) and index.offset == 0 and len(moving) == 1
+    is_range = isinstance(index.source, IotaSource) and index.offset == 0 and len(moving) == 1
     return moving[0] if is_range and (index.shape[moving[0]], index.strides[moving[0]]) == (size, 1) else None
 
 
@@ -172,7 +172,7 @@ def scatter(node: Node, view_of: ViewOf, target: View) -> Kernel:
     return Kernel(part.shape, kinds, (*loads, Load(_access(view_of(part)))), (store,), (node.origin,))
 
 
-def of_product(product: Product) -> Kernel:
+def of_product(product: MatmulCall) -> Kernel:
     """On the axes ``[..., rows, columns, depth]``."""
     a, b, c = product.a, product.b, product.result
     left = Access(a.source, a.offset, (*a.strides[:-1], 0, a.strides[-1]))

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from scanengine.graph.node import Node, Value
 from scanengine.graph.sizes import at_most, ceil_divide, product
-from scanengine.lowering.block import Block
-from scanengine.lowering.program import Pack, Product, Reserve
+from scanengine.lowering.block import BlockLowering
+from scanengine.lowering.program import MatmulCall, Pack, Reserve
 from scanengine.lowering.views import Buffer, View
 from scanengine.ops.product import MatMul
 
 _LARGEST_INLINE = 8192
 
 
-def lower_product(here: Block, node: Node) -> View:
+def lower_product(here: BlockLowering, node: Node) -> View:
     assert isinstance(node.op, MatMul)
     a, b = node.inputs
     [value] = node.outputs
@@ -31,7 +31,7 @@ def lower_product(here: Block, node: Node) -> View:
         right = _packed(here, b) if is_packed else _in_memory(here, b, suits)
     target = here.target(value)
     result = target if _has_plain_rows(target) and target.is_ascending else here.allocate(value)
-    here.emit(Product(left, right, result, node.origin, is_packed, node.op.is_hoisted, is_inline))
+    here.emit(MatmulCall(left, right, result, node.origin, is_packed, node.op.is_hoisted, is_inline))
     return result
 
 
@@ -42,7 +42,7 @@ def _is_small(a: Value, b: Value, panel_bytes: int | None) -> bool:
     return is_known and is_narrow and at_most(product(a.shape) * b.shape[-1], _LARGEST_INLINE)
 
 
-def _with_plain_rows(here: Block, b: Value) -> View:
+def _with_plain_rows(here: BlockLowering, b: Value) -> View:
     """An invariant is copied once, before the loop."""
     if here.is_local(b) or here.parent is None:
         return _in_memory(here, b, _has_plain_rows)
@@ -61,12 +61,12 @@ def _suits_blas(view: View) -> bool:
     return matrix.is_ascending and (matrix.has_unit_stride(0) or matrix.has_unit_stride(1))
 
 
-def _in_memory(here: Block, value: Value, suits: Callable[[View], bool]) -> View:
+def _in_memory(here: BlockLowering, value: Value, suits: Callable[[View], bool]) -> View:
     view = here.view(value)
     return view if isinstance(view.source, Buffer) and suits(view) else here.dense_copy(value)
 
 
-def _packed(here: Block, weights: Value) -> View:
+def _packed(here: BlockLowering, weights: Value) -> View:
     """`weights` in panels, packed once before the loop that `here` is the body of."""
     outside, panel_bytes = here.parent, here.context.machine.panel_bytes
     assert outside is not None and panel_bytes is not None

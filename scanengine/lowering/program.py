@@ -46,7 +46,7 @@ class Read:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class MatmulCall:
     """``result = a @ b``. With `is_packed`, `b` is what `Pack` made, and has no batch axes."""
 
     a: View
@@ -78,7 +78,7 @@ class Pack:
 
 
 @dataclass(frozen=True, eq=False)
-class Exchange:
+class AllreduceCall:
     """Replace a dense vector with its sum over the ranks. It is never in a loop or a branch."""
 
     view: View
@@ -141,7 +141,7 @@ class Loop:
         return self.first + (self.count - 1 - done if self.reverse else done)
 
 
-Statement: TypeAlias = Reserve | Assign | Read | Kernel | Product | Pack | Exchange | Fail | If | Loop
+Statement: TypeAlias = Reserve | Assign | Read | Kernel | MatmulCall | Pack | AllreduceCall | Fail | If | Loop
 
 
 class Program(NamedTuple):
@@ -161,9 +161,9 @@ def flattened(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 def views_of(statement: Statement) -> Sequence[View]:
     match statement:
-        case Read() | Exchange():
+        case Read() | AllreduceCall():
             return [statement.view]
-        case Product():
+        case MatmulCall():
             return [statement.a, statement.b, statement.result]
         case Pack():
             return [statement.matrix, statement.packed.whole()]
@@ -208,14 +208,14 @@ def written_in(statements: Sequence[Statement]) -> set[Source]:
     """The buffers that kernels and products write, at any depth."""
     everything = list(flattened(statements))
     stored = {store.access.source for x in everything if isinstance(x, Kernel) for store in x.stores}
-    return stored | {x.result.source for x in everything if isinstance(x, Product)}
+    return stored | {x.result.source for x in everything if isinstance(x, MatmulCall)}
 
 
 def is_float_work(statement: Statement) -> bool:
     """Whether `statement` counts in ``stats.launches``."""
-    return isinstance(statement, Product) or (isinstance(statement, Kernel) and statement.is_float)
+    return isinstance(statement, MatmulCall) or (isinstance(statement, Kernel) and statement.is_float)
 
 
 def work_of(statements: Sequence[Statement]) -> Size:
     """A rough count of the scalar operations in one pass through `statements`."""
-    return total(each.work for each in flattened(statements) if isinstance(each, Kernel | Product))
+    return total(each.work for each in flattened(statements) if isinstance(each, Kernel | MatmulCall))

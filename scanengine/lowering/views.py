@@ -66,13 +66,13 @@ class Literal:
 
 
 @dataclass(frozen=True)
-class Counting:
+class IotaSource:
     """A source with no memory, whose element ``i`` is ``i``. Sizes and ranges are views of it."""
 
     dtype: DType = INDEX
 
 
-Source = Buffer | Literal | Counting
+Source = Buffer | Literal | IotaSource
 
 
 def row_major(shape: Shape) -> Shape:
@@ -179,4 +179,4 @@ def literal(number: Array, ndim: int = 0) -> View:
 
 
 def of_size(size: Size, dtype: DType = INDEX) -> View:
-    return View(Counting(dtype), size, (), ())
+    return View(IotaSource(dtype), size, (), ())

@@ -15,7 +15,7 @@ from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
 from scanengine.nn._random import new_stream, streams_of
 from scanengine.nn._steps import State
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 
 AnyCell = Callable[[Any, Any], Any]
 

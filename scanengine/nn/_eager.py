@@ -12,7 +12,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 
 _HOLE = object()
 """Where an array stood among the arguments."""

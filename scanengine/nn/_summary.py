@@ -13,7 +13,7 @@ from typing import Any
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.nn._members import Holder, members
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 
 Results = dict[int, Any]
 """What each module first returned, by its id."""

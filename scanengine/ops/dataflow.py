@@ -1,6 +1,6 @@
 """What each value is made from, through the parameters and results of loops.
 
-With loops opened up like this, a fact that flows round a carry is plain reachability.
+With loops opened up like this, a fact that flows around a carry is plain reachability.
 """
 
 from __future__ import annotations
@@ -48,7 +48,9 @@ def influences(nodes: Iterable[Node]) -> Sources:
 
 def _loop_edges(loop: Scan, node: Node) -> list[tuple[Value, Sequence[Value]]]:
     results = loop.results(node)
-    edges: list[tuple[Value, Sequence[Value]]] = [(feed.row, [feed.source]) for feed in loop.feeds]
+    edges: list[tuple[Value, Sequence[Value]]] = [
+        (sequence.row, [sequence.source]) for sequence in loop.sequences
+    ]
     for carry, final in zip(loop.carries, results.finals, strict=True):
         edges += [(carry.current, [carry.initial, carry.next]), (final, [carry.current])]
     edges += [(stacked, [stack.value]) for stack, stacked in zip(loop.stacks, results.stacked, strict=True)]

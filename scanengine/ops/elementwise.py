@@ -105,7 +105,7 @@ class Elementwise(Op):
 
 
 def _fits(size: Size, dtype: DType) -> bool:
-    """Whether `size` will not wrap round in `dtype`, which the algebra of sizes knows nothing of."""
+    """Whether `size` will not wrap around in `dtype`, which the algebra of sizes knows nothing of."""
     if dtype == BOOL:
         return False
     low, high = algebra.bounds(size)

@@ -32,7 +32,11 @@ _MAX_DEPTH = 12
 
 def largest(size: Size, loop: Scan) -> Size | None:
     """A size that is the same at every step and never less than `size`, if one can be found."""
-    ranges = {as_atom(feed.row.as_size()): feed.source for feed in loop.feeds if feed.row.type == (INDEX, ())}
+    ranges = {
+        as_atom(sequence.row.as_size()): sequence.source
+        for sequence in loop.sequences
+        if sequence.row.type == (INDEX, ())
+    }
     rows = {atom: _element(source, loop.step.as_size(), _MAX_DEPTH) for atom, source in ranges.items()}
     size = Substitution({atom: row for atom, row in rows.items() if atom and row is not None})(size)
     if (atom := as_atom(size)) and atom.bounds[1] < 2**31:

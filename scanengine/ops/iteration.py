@@ -9,7 +9,7 @@ from scanengine.graph.node import Scope, Value
 from scanengine.graph.sizes import Size
 from scanengine.ops.leaves import parameter, step_parameter
 from scanengine.ops.movement import assume
-from scanengine.ops.scan import Carry, Results, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Results, Scan, Stack, sequence_of
 
 
 class Advanced(NamedTuple):
@@ -33,13 +33,13 @@ def iterate(
     """Run ``advance(step, *carries, *rows)``. The loop of a pass comes too late to be differentiated."""
     step = step_parameter(scope := Scope())
     currents = [parameter(scope, *x.type) for x in starts]
-    feeds = tuple(feed_of(scope, x) for x in sequences)
-    following, stacked, stop = advance(step.as_size(), *currents, *(feed.row for feed in feeds))
+    read = tuple(sequence_of(scope, x) for x in sequences)
+    following, stacked, stop = advance(step.as_size(), *currents, *(sequence.row for sequence in read))
     carries = tuple(
         Carry(current, start, assume(new, start.shape))
         for current, start, new in zip(currents, starts, following, strict=True)
     )
     stacks = tuple(map(Stack, stacked))
     return Scan(
-        step, length, carries, feeds, stacks, stop, reverse, name, owes_residuals=is_differentiable
+        step, length, carries, read, stacks, stop, reverse, name, owes_residuals=is_differentiable
     ).run()

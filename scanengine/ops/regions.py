@@ -9,7 +9,7 @@ Note [Regions]
     invariant part of its predicate, and runs only if the loop has a step.
 
     A node can wait only for conditions that are known before it. Any other is dropped from its
-    predicate, so a node may run when it is not needed, and never the other way round.
+    predicate, so a node may run when it is not needed, and never the other way around.
 """
 
 from __future__ import annotations
@@ -133,7 +133,7 @@ def regions_of(roots: Sequence[Value], scope: Scope | None, loop_reads: LoopRead
 
 
 def reads_to_start(loop: Scan) -> Reads:
-    starts = (*(carry.initial for carry in loop.carries), *(feed.source for feed in loop.feeds))
+    starts = (*(carry.initial for carry in loop.carries), *(sequence.source for sequence in loop.sequences))
     return [(x, ALWAYS) for x in (*starts, *scalars_in([loop.length]), *_sizes_of_memory(loop))]
 
 

@@ -28,7 +28,7 @@ class Carry(NamedTuple):
     next: Value
 
 
-class Feed(NamedTuple):
+class ScanSequence(NamedTuple):
     """A sequence: `row` is ``source[step]``. The source has exactly the loop's length."""
 
     row: Value
@@ -62,7 +62,7 @@ class Scan(Op):
     step: Value
     length: Size
     carries: tuple[Carry, ...] = ()
-    feeds: tuple[Feed, ...] = ()
+    sequences: tuple[ScanSequence, ...] = ()
     stacks: tuple[Stack, ...] = ()
     stop: Value | None = None
     reverse: bool = False
@@ -100,7 +100,7 @@ class Scan(Op):
     def _outside(self) -> tuple[Value, ...]:
         return (
             *(carry.initial for carry in self.carries),
-            *(feed.source for feed in self.feeds),
+            *(sequence.source for sequence in self.sequences),
             *self.invariants,
         )
 
@@ -109,7 +109,11 @@ class Scan(Op):
         return (*(carry.next for carry in self.carries), *(stack.value for stack in self.stacks), *stop)
 
     def parameters(self) -> tuple[Value, ...]:
-        return (self.step, *(carry.current for carry in self.carries), *(feed.row for feed in self.feeds))
+        return (
+            self.step,
+            *(carry.current for carry in self.carries),
+            *(sequence.row for sequence in self.sequences),
+        )
 
     def body(self) -> tuple[Value, ...]:
         return (*self.parameters(), *self.step_results())
@@ -191,7 +195,9 @@ class Scan(Op):
         step = self.step if keeps else step_parameter(scope)
         rebuilder.bind(self.step, step)
         currents = [renew(carry.current) for carry in self.carries]
-        feeds = [Feed(renew(feed.row), rebuilder.value(feed.source)) for feed in self.feeds]
+        sequences = [
+            ScanSequence(renew(sequence.row), rebuilder.value(sequence.source)) for sequence in self.sequences
+        ]
         rebuilder.keeps_scopes = keeps  # the scopes inside a new one must be newer still
         rebuilder.run(self.step_results())
         rebuilder.keeps_scopes = may_keep
@@ -208,7 +214,7 @@ class Scan(Op):
                 Carry(current, rebuilder.value(carry.initial), result(carry.next))
                 for current, carry in zip(currents, self.carries, strict=True)
             ),
-            feeds=tuple(feeds),
+            sequences=tuple(sequences),
             stacks=tuple(Stack(result(stack.value), stack.is_residual) for stack in self.stacks),
             stop=None if self.stop is None else rebuilder.value(self.stop),
         )
@@ -218,5 +224,5 @@ class Scan(Op):
         return "vmap" if self.name == MEMBERS else f"scan `{self.name}`" if self.name else "scan"
 
 
-def feed_of(scope: Scope, source: Value) -> Feed:
-    return Feed(parameter(scope, source.dtype, source.shape[1:]), source)
+def sequence_of(scope: Scope, source: Value) -> ScanSequence:
+    return ScanSequence(parameter(scope, source.dtype, source.shape[1:]), source)

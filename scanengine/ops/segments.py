@@ -11,7 +11,7 @@ from scanengine.graph.sizes import Size, ceil_divide, maximum, minimum
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.leaves import from_size, parameter, step_parameter
 from scanengine.ops.movement import assume
-from scanengine.ops.scan import Carry, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Scan, Stack, sequence_of
 from scanengine.ops.slices import take_rows
 
 
@@ -34,8 +34,8 @@ def segment_of(
 ) -> Scan:
     """The steps of `loop` from `first` on, for the carries in `starts`, with rows of `sources` for values."""
     step = step_parameter(scope := Scope())
-    feeds = {x: feed_of(scope, source) for x, source in sources.items()}
-    values = {x: assume(feed.row, x.shape) for x, feed in feeds.items()}
+    sequences = {x: sequence_of(scope, source) for x, source in sources.items()}
+    values = {x: assume(sequence.row, x.shape) for x, sequence in sequences.items()}
     values |= {carry.current: parameter(scope, *carry.current.type) for carry in starts}
     copy = body_rebuilder(loop, {**values, loop.step: from_size(first + step.as_size())})
     copy.run([*(carry.next for carry in starts), *(stack.value for stack in stacks)])
@@ -44,7 +44,7 @@ def segment_of(
         step=step,
         length=length,
         carries=tuple(Carry(values[c.current], start, copy.value(c.next)) for c, start in starts.items()),
-        feeds=tuple(feeds.values()),
+        sequences=tuple(sequences.values()),
         stacks=tuple(Stack(copy.value(stack.value)) for stack in stacks),
         checkpoint=None,
     )
@@ -65,10 +65,16 @@ def in_segments(loop: Scan, steps: Size) -> Scan:
     segment = step_parameter(scope := Scope())
     first, length = segment_bounds(loop, segment, steps)
     starts = {carry: parameter(scope, *carry.current.type) for carry in loop.carries}
-    sources = {row: take_rows(source, first, length) for row, source in loop.feeds}
+    sources = {row: take_rows(source, first, length) for row, source in loop.sequences}
     finals = segment_of(loop, starts, sources, (), first, length).run().finals
     carries = (Carry(starts[old], old.initial, new) for old, new in zip(starts, finals, strict=True))
     count = ceil_divide(loop.length, steps)
     return replace(
-        loop, step=segment, length=count, carries=tuple(carries), feeds=(), checkpoint=None, may_stack=False
+        loop,
+        step=segment,
+        length=count,
+        carries=tuple(carries),
+        sequences=(),
+        checkpoint=None,
+        may_stack=False,
     )

@@ -15,7 +15,7 @@ from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import assume
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce
-from scanengine.ops.scan import Scan, feed_of
+from scanengine.ops.scan import Scan, sequence_of
 from scanengine.ops.segments import in_segments
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 from scanengine.passes.time_batching import TimeBatcher
@@ -75,11 +75,11 @@ def hoist(roots: Roots, target: Target) -> Roots:
         batcher = TimeBatcher(loop)
         if _is_plain_map(loop, batcher):
             return (*(batcher.of(value) for value, _ in loop.stacks), from_size(loop.length))
-        feeds = {x: feed_of(loop.scope, batcher.of(x)) for x in _hoistable(loop, batcher, target)}
-        if not feeds:
+        sequences = {x: sequence_of(loop.scope, batcher.of(x)) for x in _hoistable(loop, batcher, target)}
+        if not sequences:
             return None
-        rows = {value: assume(feed.row, value.shape) for value, feed in feeds.items()}
-        return replace(loop, feeds=(*loop.feeds, *feeds.values())).substituted(rows).run().flat()
+        rows = {value: assume(sequence.row, value.shape) for value, sequence in sequences.items()}
+        return replace(loop, sequences=(*loop.sequences, *sequences.values())).substituted(rows).run().flat()
 
     return rewrite_loops(roots, move_out)
 

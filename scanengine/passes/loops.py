@@ -9,7 +9,7 @@ from scanengine.graph.node import Value, apply
 from scanengine.graph.sizes import at_most, product
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.movement import Broadcast, assume, broadcast, repeated_axes, reshape
-from scanengine.ops.scan import Feed, Scan, feed_of
+from scanengine.ops.scan import Scan, ScanSequence, sequence_of
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
 from scanengine.passes.stacking import run_stacking
 from scanengine.passes.time_batching import TimeBatcher
@@ -21,18 +21,21 @@ _SHORT_ROW = 15
 
 
 def simplify_loops(roots: Roots, target: Target) -> Roots:
-    """One more visit to each body. What it leaves unread is for `prune` to remove."""
+    """One more visit to each body. What it leaves unread is for `eliminate_dead_code` to remove."""
     return rewrite_loops(roots, _simplify)
 
 
 def _simplify(loop: Scan) -> Sequence[Value]:
-    feeds: dict[Value, Feed] = {}
+    sequences: dict[Value, ScanSequence] = {}
     values = {carry.current: carry.initial for carry in loop.carries if carry.next is carry.current}
-    for feed in loop.feeds:
-        sinks = not at_most(product(feed.row.shape), _SHORT_ROW) and len(_arrays_under(feed.source, 0)) <= 2
-        row = _row_of(feed.source, loop, feeds, 0 if sinks else _MAX_SUNK_DEPTH)
-        values[feed.row] = assume(row, feed.row.shape)
-    loop = replace(loop, feeds=tuple(feeds.values())).substituted(values) if values else loop
+    for sequence in loop.sequences:
+        sinks = (
+            not at_most(product(sequence.row.shape), _SHORT_ROW)
+            and len(_arrays_under(sequence.source, 0)) <= 2
+        )
+        row = _row_of(sequence.source, loop, sequences, 0 if sinks else _MAX_SUNK_DEPTH)
+        values[sequence.row] = assume(row, sequence.row.shape)
+    loop = replace(loop, sequences=tuple(sequences.values())).substituted(values) if values else loop
 
     if loop.stop is None:
         # Store no sequence or invariant again, and no value in another layout than it is computed in.
@@ -62,7 +65,7 @@ def _arrays_under(source: Value, depth: int) -> set[Value]:
     )
 
 
-def _row_of(source: Value, loop: Scan, feeds: dict[Value, Feed], depth: int) -> Value:
+def _row_of(source: Value, loop: Scan, sequences: dict[Value, ScanSequence], depth: int) -> Value:
     """``source[step]``. Cheap arithmetic is done by the step, which saves a trip through memory."""
     if source.shape[0] == 1 and loop.length != 1:
         return reshape(source, source.shape[1:])
@@ -70,7 +73,7 @@ def _row_of(source: Value, loop: Scan, feeds: dict[Value, Feed], depth: int) -> 
         [x] = source.inputs
         return broadcast(reshape(x, x.shape[1:]), source.shape[1:], repeated_axes(source)[1:])
     if _is_cheap(source, depth):
-        return apply(source.op, [_row_of(x, loop, feeds, depth + 1) for x in source.inputs])
-    if source not in feeds:
-        feeds[source] = feed_of(loop.scope, source)
-    return feeds[source].row
+        return apply(source.op, [_row_of(x, loop, sequences, depth + 1) for x in source.inputs])
+    if source not in sequences:
+        sequences[source] = sequence_of(loop.scope, source)
+    return sequences[source].row

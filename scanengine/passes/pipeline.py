@@ -7,6 +7,7 @@ from functools import partial
 
 from scanengine._dump import dump
 from scanengine._graph_printer import as_text
+from scanengine.passes.dead_code import eliminate_dead_code
 from scanengine.passes.defer import defer_products
 from scanengine.passes.formulas import expand_formulas
 from scanengine.passes.hoist import hoist, segment_loops
@@ -17,7 +18,6 @@ from scanengine.passes.linalg import expand_linalg
 from scanengine.passes.loops import simplify_loops
 from scanengine.passes.padding import pad_by_concatenation
 from scanengine.passes.products import expand_products, orient_products
-from scanengine.passes.prune import prune
 from scanengine.passes.ranges import compute_ranges
 from scanengine.passes.rematerialise import rematerialise
 from scanengine.passes.rewrite import RewriteError, Roots, Target
@@ -34,9 +34,9 @@ Pass = Callable[[Roots, Target], Roots]
 
 REQUIRED: Sequence[Pass] = (
     count_lanes,
-    prune,
+    eliminate_dead_code,
     read_last_rows,
-    prune,
+    eliminate_dead_code,
     vectorise,
     widen_totals,
     widen_scatters,
@@ -58,21 +58,21 @@ PIPELINES: dict[str, Sequence[Pass]] = {
     "fast_compile": (*_PLAIN, simplify),
     "fast_run": (
         count_lanes,
-        prune,
+        eliminate_dead_code,
         simplify,
         read_last_rows,
-        prune,
+        eliminate_dead_code,
         vectorise,
         compute_ranges,
         simplify_loops,
         expand_linalg,
-        prune,
+        eliminate_dead_code,
         foresee_branches,
         orient_products,
         segment_loops,
         hoist,
         sum_after_loops,
-        prune,
+        eliminate_dead_code,
         widen_totals,
         widen_scatters,
         defer_products,
@@ -84,9 +84,9 @@ PIPELINES: dict[str, Sequence[Pass]] = {
         expand_formulas,
         simplify,
         simplify_loops,
-        prune,
+        eliminate_dead_code,
         rematerialise,
-        prune,
+        eliminate_dead_code,
     ),
 }
 """By ``config.optimizer``."""

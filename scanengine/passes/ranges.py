@@ -15,7 +15,7 @@ from scanengine.graph.rebuild import Rebuilder
 from scanengine.ops.elementwise import add, multiply
 from scanengine.ops.leaves import Iota, from_size, iota
 from scanengine.ops.movement import Broadcast, reshape
-from scanengine.ops.scan import Scan, feed_of
+from scanengine.ops.scan import Scan, sequence_of
 from scanengine.ops.slices import Span
 from scanengine.passes.narrowing import Part, narrowed, parts_beneath
 from scanengine.passes.rewrite import Roots, Target, rewrite_loops
@@ -31,10 +31,12 @@ def compute_ranges(roots: Roots, target: Target) -> Roots:
 
 
 def _compute_in_step(loop: Scan) -> Sequence[Value] | None:
-    if not (ranges := [feed for feed in loop.feeds if _is_better_computed(feed.source, loop)]):
+    if not (
+        ranges := [sequence for sequence in loop.sequences if _is_better_computed(sequence.source, loop)]
+    ):
         return None
-    # Not `loop.step`: arithmetic on that is taken never to wrap round, and on a row it may.
-    count = feed_of(loop.scope, iota(loop.length))
+    # Not `loop.step`: arithmetic on that is taken never to wrap around, and on a row it may.
+    count = sequence_of(loop.scope, iota(loop.length))
 
     @functools.cache
     def row(part: Part) -> Value:
@@ -43,9 +45,12 @@ def _compute_in_step(loop: Scan) -> Sequence[Value] | None:
             return reshape(add(multiply(count.row, from_size(span.step)), from_size(span.start)), [1])
         return x if x.shape[axis] == 1 else narrowed(part, Rebuilder(), row)
 
-    rows = {feed.row: reshape(row((feed.source, 0, _FIRST_ROW)), feed.row.shape) for feed in ranges}
-    feeds = (*(feed for feed in loop.feeds if feed not in ranges), count)
-    return replace(loop, feeds=feeds).substituted(rows).run().flat()
+    rows = {
+        sequence.row: reshape(row((sequence.source, 0, _FIRST_ROW)), sequence.row.shape)
+        for sequence in ranges
+    }
+    sequences = (*(sequence for sequence in loop.sequences if sequence not in ranges), count)
+    return replace(loop, sequences=sequences).substituted(rows).run().flat()
 
 
 def _is_better_computed(source: Value, loop: Scan) -> bool:

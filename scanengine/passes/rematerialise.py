@@ -17,7 +17,7 @@ from scanengine.graph.walk import ancestors
 from scanengine.ops.control import Guard
 from scanengine.ops.leaves import from_size, parameter, step_parameter, undefined
 from scanengine.ops.product import MatMul
-from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Scan, ScanSequence, Stack, sequence_of
 from scanengine.ops.segments import segment_bounds, segment_of
 from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice
 from scanengine.passes.rewrite import Rewriter, Roots, Target
@@ -57,17 +57,25 @@ def _carry_of(history: Value) -> Carry | None:
 
 
 def _histories(backward: Scan, reads: Counter[Value]) -> list[int]:
-    """The feeds of `backward` that are better computed again, by position."""
-    found = {at: carry for at, feed in enumerate(backward.feeds) if (carry := _carry_of(feed.source))}
-    found = {at: c for at, c in found.items() if reads[backward.feeds[at].source] == 1}
+    """The sequences of `backward` that are better computed again, by position."""
+    found = {
+        at: carry for at, sequence in enumerate(backward.sequences) if (carry := _carry_of(sequence.source))
+    }
+    found = {at: c for at, c in found.items() if reads[backward.sequences[at].source] == 1}
     found = {at: c for at, c in found.items() if (_bytes([c.current]) or 0) >= _LEAST_BYTES}
-    if len(sources := {backward.feeds[at].source.node for at in found}) != 1:
+    if len(sources := {backward.sequences[at].source.node for at in found}) != 1:
         return []
     forward = sources.pop().op
     assert isinstance(forward, Scan)
     states = [carry.current for carry in found.values()]
     kept = [stack.value for stack in forward.stacks if stack.value not in states]
-    rest = _bytes([*kept, *(feed.row for feed in forward.feeds), *(stack.value for stack in backward.stacks)])
+    rest = _bytes(
+        [
+            *kept,
+            *(sequence.row for sequence in forward.sequences),
+            *(stack.value for stack in backward.stacks),
+        ]
+    )
     if rest is None or (_bytes(states) or 0) < _LEAST_SAVING * rest or forward.length != backward.length:
         return []
     again = ancestors((c.next for c in found.values()), lambda x: forward.owns(x) and x not in kept)
@@ -86,19 +94,21 @@ class _Rematerialising(Rewriter):
             return super().visit(node)
         assert isinstance(node.op, Scan)
         backward = node.op.rebuilt(self)
-        return _in_segments(backward, [backward.feeds[at] for at in self._chosen[node]])
+        return _in_segments(backward, [backward.sequences[at] for at in self._chosen[node]])
 
 
-def _in_segments(backward: Scan, histories: list[Feed]) -> Sequence[Value]:
-    steps = min(max(_SEGMENT_BYTES // (_bytes([feed.row for feed in histories]) or 1), _SHORTEST), _LONGEST)
+def _in_segments(backward: Scan, histories: list[ScanSequence]) -> Sequence[Value]:
+    steps = min(
+        max(_SEGMENT_BYTES // (_bytes([sequence.row for sequence in histories]) or 1), _SHORTEST), _LONGEST
+    )
     segment = step_parameter(scope := Scope())
     count, (first, length) = ceil_divide(backward.length, steps), segment_bounds(backward, segment, steps)
     checkpoints = [
-        feed_of(scope, take_slice(x, along(x.shape, 0, Span(0, count, steps)))) for _, x in histories
+        sequence_of(scope, take_slice(x, along(x.shape, 0, Span(0, count, steps)))) for _, x in histories
     ]
-    again = _recomputed([x for _, x in histories], [feed.row for feed in checkpoints], first, length)
-    sources = {row: take_rows(x, first, length) for row, x in backward.feeds}
-    sources |= {feed.row: states for feed, states in zip(histories, again, strict=True)}
+    again = _recomputed([x for _, x in histories], [sequence.row for sequence in checkpoints], first, length)
+    sources = {row: take_rows(x, first, length) for row, x in backward.sequences}
+    sources |= {sequence.row: states for sequence, states in zip(histories, again, strict=True)}
     currents = [parameter(scope, *carry.current.type) for carry in backward.carries]
     starts = dict(zip(backward.carries, currents, strict=True))
     finals, stacked, _ = segment_of(backward, starts, sources, backward.stacks, first, length).run()
@@ -111,7 +121,7 @@ def _in_segments(backward: Scan, histories: list[Feed]) -> Sequence[Value]:
         filled = set_slice(whole, along(whole.shape, 0, Span(first, length)), rows)
         carries.append(Carry(whole, undefined(whole.shape, whole.dtype), filled))
     outer = replace(
-        backward, step=segment, length=count, carries=tuple(carries), feeds=tuple(checkpoints), stacks=()
+        backward, step=segment, length=count, carries=tuple(carries), sequences=tuple(checkpoints), stacks=()
     )
     return (*outer.run().finals, from_size(backward.length))
 
@@ -130,7 +140,7 @@ def _recomputed(
         stack.value: rows for stack, rows in zip(forward.stacks, forward.results(node).stacked, strict=True)
     }
     stored = {x: rows for x, rows in stored.items() if rows not in histories and forward.owns(x)}
-    sources = {x: take_rows(rows, first, length) for x, rows in (stored | dict(forward.feeds)).items()}
+    sources = {x: take_rows(rows, first, length) for x, rows in (stored | dict(forward.sequences)).items()}
     return (
         segment_of(forward, starts, sources, [Stack(c.current) for c in starts], first, length).run().stacked
     )

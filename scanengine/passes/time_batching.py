@@ -25,7 +25,9 @@ class TimeBatcher:
 
     def __init__(self, loop: Scan) -> None:
         self._loop = loop
-        self._batched = {feed.row: feed.source for feed in loop.feeds} | {loop.step: iota(loop.length)}
+        self._batched = {sequence.row: sequence.source for sequence in loop.sequences} | {
+            loop.step: iota(loop.length)
+        }
         regions = regions_of(loop.step_results(), loop.scope)
         self.possible = set(self._batched)
         """The values of the body that `of` can give."""

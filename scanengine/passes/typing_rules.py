@@ -11,10 +11,10 @@ from scanengine.graph.dtypes import BOOL, INDEX, STORAGE_ONLY, DType
 from scanengine.graph.node import Node, Op, TensorType, Value, varies
 from scanengine.graph.sizes import Shape, Size, product
 from scanengine.ops import annotations as notes
+from scanengine.ops.allreduce import Allreduce
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.elementwise import Elementwise
-from scanengine.ops.exchange import AllSum
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
@@ -229,9 +229,9 @@ def _scan(node: Node) -> Problems:
     for carry in loop.carries:
         yield from same_type("the initial value of a carry", carry.initial.type, carry.current.type)
         yield from same_type("the next value of a carry", carry.next.type, carry.current.type)
-    for feed in loop.feeds:
-        rows = TensorType(feed.row.dtype, (loop.length, *feed.row.shape))
-        yield from same_type("a sequence", feed.source.type, rows)
+    for sequence in loop.sequences:
+        rows = TensorType(sequence.row.dtype, (loop.length, *sequence.row.shape))
+        yield from same_type("a sequence", sequence.source.type, rows)
     if loop.stop is not None:
         yield from same_type("the stop", loop.stop.type, TensorType(BOOL, ()))
         if loop.reverse:
@@ -257,7 +257,7 @@ def _scan_scopes(node: Node, loop: Scan) -> Problems:
 
 
 _RULES: dict[type[Op], Callable[[Node], Problems]] = {
-    AllSum: _all_sum,
+    Allreduce: _all_sum,
     Assume: _reshape,
     Broadcast: _broadcast,
     Concat: _concat,

@@ -16,7 +16,7 @@ from scanengine.runtime.devices import host_backend
 from scanengine.runtime.preflight import Preflight, guarded
 from scanengine.runtime.reference import ReferenceBackend
 from scanengine.runtime.replay import replay
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.faults import Failure
 from scanengine.shapecheck.phases import Phases
 from scanengine.shapecheck.report import error_for, memory_error
@@ -30,7 +30,7 @@ Dims = dict[Atom, int]
 class Diagnosis:
     """Each method returns the error to raise. `arrays` are the arguments, then the shared values."""
 
-    written: Written
+    written: TracedProgram
     phases: Phases
     backend: Backend
     settings: Config

@@ -15,14 +15,14 @@ from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, dim
 from scanengine.graph.walk import block
 from scanengine.lowering.backend import Computation, Executable
-from scanengine.ops import exchange
+from scanengine.ops import allreduce
 from scanengine.ops.leaves import new_input
 from scanengine.ops.movement import assume
 from scanengine.runtime.function import Function
 from scanengine.runtime.halves import Halves, cut, input_like, own_dims
 from scanengine.runtime.preflight import guarded
+from scanengine.runtime.traced import TracedProgram
 from scanengine.runtime.variant import Variant
-from scanengine.runtime.written import Written
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
 from scanengine.shapecheck.phases import Phases
@@ -179,7 +179,7 @@ def _passes(function: Function, variant: Variant, request: Request) -> _Passes |
         )
     except ValueError:  # a refused gradient, which is an error only if it is asked for
         return None
-    joint = Written((*written.arguments, *cotangents), (), (*written.outputs, *gradients), (), ())
+    joint = TracedProgram((*written.arguments, *cotangents), (), (*written.outputs, *gradients), (), ())
     phases, own = Phases(joint.roots, strict_dims=settings.strict_dims), function._phases
     if {site.node for site in phases.on_floats + phases.on_integers} - {
         site.node for site in own.on_floats + own.on_integers
@@ -192,7 +192,7 @@ def _passes(function: Function, variant: Variant, request: Request) -> _Passes |
     return _Passes(function, cut(whole, len(written.arguments), len(written.outputs)), phases)
 
 
-def _gradients(written: Written, request: Request, cotangents: Sequence[Value]) -> list[Value]:
+def _gradients(written: TracedProgram, request: Request, cotangents: Sequence[Value]) -> list[Value]:
     seeds = [
         (written.outputs[at], cotangent) for at, cotangent in zip(request.seeded, cotangents, strict=True)
     ]
@@ -215,6 +215,6 @@ def _with_shared_as_arguments(function: Function) -> Function:
 
 def _like(function: Function, inputs: Sequence[Value], outputs: Sequence[Value]) -> Function:
     """Another function, with the settings of `function`."""
-    in_order, exchanges = exchange.in_turn(outputs)
-    written = Written(tuple(inputs), (), tuple(in_order), (), (), exchanges)
+    in_order, exchanges = allreduce.in_turn(outputs)
+    written = TracedProgram(tuple(inputs), (), tuple(in_order), (), (), exchanges)
     return Function(written, list, function._settings, False, function.name)

@@ -26,9 +26,9 @@ from scanengine.runtime.devices import AutoBackend, backend_for, to_argument
 from scanengine.runtime.diagnosis import Diagnosis
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.specialise import Specialiser
+from scanengine.runtime.traced import TracedProgram, close_over
 from scanengine.runtime.unrolled import warn_if_unrolled
 from scanengine.runtime.variant import Variant
-from scanengine.runtime.written import Written, close_over
 from scanengine.shapecheck.arguments import Declaration, match_dims
 from scanengine.shapecheck.faults import Failure
 from scanengine.shapecheck.phases import Phases
@@ -63,7 +63,7 @@ class Function:
     """A compiled program. Make one with `function`."""
 
     def __init__(
-        self, written: Written, layout: Any, settings: Config, allow_downcast: bool, name: str | None
+        self, written: TracedProgram, layout: Any, settings: Config, allow_downcast: bool, name: str | None
     ) -> None:
         """`layout` is None for no result, ``...`` for a bare one, or a list of keys for a dict."""
         self.name = name
@@ -224,7 +224,7 @@ class Function:
             return self._plans.setdefault(shapes, _Plan(variant, dims))
 
 
-def _restore(written: Written, layout: Any, settings: dict[str, Any], *rest: Any) -> Function:
+def _restore(written: TracedProgram, layout: Any, settings: dict[str, Any], *rest: Any) -> Function:
     return Function(written, layout, Config(vars(config) | settings), *rest)
 
 

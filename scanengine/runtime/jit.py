@@ -35,7 +35,7 @@ from scanengine.runtime.jit_updates import Applied, OwnState, holds_updates, in_
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.static import static_key
 from scanengine.runtime.watching import Snapshot, Watched, watching
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._variable import TensorVariable
 
 _PLAIN = frozenset([np.ndarray, *NUMBERS, *np.sctypeDict.values()])

@@ -12,7 +12,7 @@ from scanengine.graph.dtypes import DType, category_of
 from scanengine.graph.sizes import dim
 from scanengine.ops.leaves import constant, new_input
 from scanengine.shapecheck.data import read_array
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._convert import as_tensor, to_dtype
 from scanengine.tensor._shared import SharedVariable, Storage
 from scanengine.tensor._variable import TensorVariable

@@ -11,7 +11,7 @@ from scanengine.graph.rebuild import Rebuilder
 from scanengine.loops.protocol import Updates, read_updates
 from scanengine.loops.states import as_state
 from scanengine.shapecheck.faults import Code
-from scanengine.tensor import _nests as nests
+from scanengine.tensor import _pytrees as nests
 from scanengine.tensor._shared import SharedVariable
 from scanengine.tensor._variable import TensorVariable
 

@@ -12,13 +12,13 @@ from scanengine.graph.sizes import Atom, Size, Substitution
 from scanengine.graph.walk import ancestors
 from scanengine.lowering.backend import Backend, Computation
 from scanengine.ops.leaves import new_input
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.guards import with_guards
 from scanengine.shapecheck.sites import Site
 
 
 def guarded(
-    written: Written,
+    written: TracedProgram,
     sites: Sequence[Site],
     phase: str,
     atoms: Mapping[Atom, Size],

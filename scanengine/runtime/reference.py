@@ -48,7 +48,7 @@ class ReferenceBackend:
         return on_host(array)
 
 
-class _Block:
+class _Evaluation:
     """The nodes of a step or of the whole graph, in order."""
 
     def __init__(self, roots: Sequence[Value], scope: Scope | None) -> None:
@@ -66,7 +66,7 @@ class Interpreter:
         self._inputs = inputs
         self._roots = roots
         self._outputs = roots[len(roots) - count :]
-        self._blocks: dict[Scan | None, _Block] = {None: _Block(roots, None)}
+        self._blocks: dict[Scan | None, _Evaluation] = {None: _Evaluation(roots, None)}
 
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
         call = _Call(self._blocks, dims, defaultdict(float) if self._profile else None)
@@ -91,7 +91,10 @@ class Interpreter:
 
 class _Call:
     def __init__(
-        self, blocks: dict[Scan | None, _Block], dims: Mapping[Atom, int], seconds: dict[Origin, float] | None
+        self,
+        blocks: dict[Scan | None, _Evaluation],
+        dims: Mapping[Atom, int],
+        seconds: dict[Origin, float] | None,
     ) -> None:
         self.seconds = seconds
         self._blocks = blocks
@@ -116,7 +119,7 @@ class _Call:
         except MemoryError:
             raise OutOfMemory(value.node.origin, array.nbytes, []) from None
 
-    def run_block(self, block: _Block, known: Environment) -> None:
+    def run_block(self, block: _Evaluation, known: Environment) -> None:
         sizes = self._sizes(known)
 
         def is_taken(branch: Branch) -> bool:
@@ -172,14 +175,16 @@ class _Call:
 
     def _run_loop(self, loop: Scan, length: int, outside: Environment) -> list[Array]:
         if loop not in self._blocks:
-            self._blocks[loop] = _Block(loop.step_results(), loop.scope)
+            self._blocks[loop] = _Evaluation(loop.step_results(), loop.scope)
         states = [outside[carry.initial] for carry in loop.carries]
         rows: list[list[Array]] = []
         for position in range(length)[:: -1 if loop.reverse else 1]:
             held = self._held
             known = ChainMap({loop.step: np.array(position, np.int64)}, outside)
             known.update((carry.current, state) for carry, state in zip(loop.carries, states, strict=True))
-            known.update((feed.row, outside[feed.source][position, ...]) for feed in loop.feeds)
+            known.update(
+                (sequence.row, outside[sequence.source][position, ...]) for sequence in loop.sequences
+            )
             self.run_block(self._blocks[loop], known)
             states = [known[carry.next] for carry in loop.carries]
             if loop.stacks:

@@ -10,15 +10,15 @@ from scanengine._config import Config
 from scanengine.graph.node import Array, Value, apply
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, Dim, leaves
-from scanengine.ops.exchange import exchanges_in
+from scanengine.ops.allreduce import exchanges_in
 from scanengine.ops.gather import take_row
 from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import Assume
-from scanengine.ops.scan import Feed, Scan
+from scanengine.ops.scan import Scan, ScanSequence
 from scanengine.ops.slices import take_rows
 from scanengine.runtime.preflight import guarded
 from scanengine.runtime.reference import ReferenceBackend
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.sites import Site
 
 
@@ -33,7 +33,9 @@ class _Keep(Assume):
         return inputs[0]
 
 
-def replay(written: Written, site: Site, arrays: Sequence[Any], known: Mapping[Atom, int]) -> list[Array]:
+def replay(
+    written: TracedProgram, site: Site, arrays: Sequence[Any], known: Mapping[Atom, int]
+) -> list[Array]:
     """The operands of `site` at the steps in `known`, or at the first. Empty if they cannot be had."""
     if any(loop.reverse for loop in site.enclosing):
         return []
@@ -44,7 +46,7 @@ def replay(written: Written, site: Site, arrays: Sequence[Any], known: Mapping[A
     if exchanges_in(operands):  # which the other ranks are not there for
         return []
     keep = _Keep()
-    program = Written(
+    program = TracedProgram(
         written.arguments, written.shared, tuple(apply(keep, [x], x.shape) for x in operands), (), ()
     )
     dims: dict[Atom, int] = {atom: size for atom, size in known.items() if isinstance(atom, Dim)}
@@ -59,12 +61,14 @@ def replay(written: Written, site: Site, arrays: Sequence[Any], known: Mapping[A
 
 def _at_step(loop: Scan, step: int, values: Sequence[Value]) -> tuple[Value, ...]:
     """`values` of the loop's body, computed outside it from the states that its first `step` steps leave."""
-    feeds = tuple(Feed(feed.row, take_rows(feed.source, 0, step)) for feed in loop.feeds)
-    before = replace(loop, length=step, feeds=feeds, stacks=(), stop=None)
+    sequences = tuple(
+        ScanSequence(sequence.row, take_rows(sequence.source, 0, step)) for sequence in loop.sequences
+    )
+    before = replace(loop, length=step, sequences=sequences, stacks=(), stop=None)
     states = before.run().finals if step else [carry.initial for carry in loop.carries]
     arguments = {
         loop.step: from_size(step),
         **{carry.current: state for carry, state in zip(loop.carries, states, strict=True)},
-        **{feed.row: take_row(feed.source, step) for feed in loop.feeds},
+        **{sequence.row: take_row(sequence.source, step) for sequence in loop.sequences},
     }
     return Rebuilder(values=arguments, enter=loop.encloses).run(values)

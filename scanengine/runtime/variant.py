@@ -11,7 +11,7 @@ from scanengine.runtime.devices import host_backend
 from scanengine.runtime.in_place.program import compile_with_updates
 from scanengine.runtime.preflight import Preflight, guarded
 from scanengine.runtime.specialise import Assumptions
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.phases import Phases
 
 
@@ -19,7 +19,12 @@ class Variant:
     """Both halves are compiled when they are first needed, so `check` does not wait for the program."""
 
     def __init__(
-        self, written: Written, phases: Phases, assumptions: Assumptions, backend: Backend, settings: Config
+        self,
+        written: TracedProgram,
+        phases: Phases,
+        assumptions: Assumptions,
+        backend: Backend,
+        settings: Config,
     ) -> None:
         self.assumptions = assumptions
         self._written = written

@@ -27,7 +27,7 @@ import numpy as np
 
 from scanengine.runtime.static import Unique, static_key
 from scanengine.sampling.stream import RandomStream
-from scanengine.tensor._nests import Opaque
+from scanengine.tensor._pytrees import Opaque
 from scanengine.tensor._shared import SharedVariable
 
 _END = object()

@@ -24,7 +24,7 @@ def advice(case: Case) -> list[str]:
 
 
 def _pairs(case: Case) -> list[tuple[Operand, Operand]]:
-    """The two operands that clash, the second first, and then the other way round."""
+    """The two operands that clash, the second first, and then the other way around."""
     match case.suspects:
         case [a, b]:
             return [(b, a), (a, b)]

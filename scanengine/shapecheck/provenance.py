@@ -68,7 +68,7 @@ class Provenance:
 
     @cached_property
     def _sequences(self) -> dict[Value, Value]:
-        return {feed.row: feed.source for loop in self._loops for feed in loop.feeds}
+        return {sequence.row: sequence.source for loop in self._loops for sequence in loop.sequences}
 
     @cached_property
     def _initials(self) -> dict[Value, Value]:

@@ -34,7 +34,10 @@ class Clock(NamedTuple):
 
 def clock_of(loop: Scan) -> Clock:
     arguments = [
-        *((feed.row.name or f"sequence {at}", feed.row) for at, feed in enumerate(loop.feeds)),
+        *(
+            (sequence.row.name or f"sequence {at}", sequence.row)
+            for at, sequence in enumerate(loop.sequences)
+        ),
         *((carry.current.name or f"state {at}", carry.current) for at, carry in enumerate(loop.carries)),
     ]
     integers = tuple(

@@ -126,7 +126,7 @@ def arange(
         first, _, stride = (_elementwise.cast(x, "int64") for x in bounds)
     result = add(first._value, multiply(cast(leaves.iota(length), first._value.dtype), stride._value))
     if dtype is not None and bounds[0]._weak:
-        checks.mention(converted(bounds[0], to_dtype(dtype)))  # NumPy lets only later elements wrap round
+        checks.mention(converted(bounds[0], to_dtype(dtype)))  # NumPy lets only later elements wrap around
     numbers = finish(checks, cast(result, default if dtype is None else to_dtype(dtype)))
     return numbers if any(x._value.is_float and not x._weak for x in bounds) else defaulted(numbers, dtype)
 

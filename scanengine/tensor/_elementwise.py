@@ -148,7 +148,7 @@ def _comparison(name: str, function: str, *, swapped: bool = False) -> Binary:
             return finish(
                 checks, elementwise(function, *checks.broadcast([converted(a, dtype), converted(b, dtype)]))
             )
-        # A negative number is below every unsigned one, and must not wrap round.
+        # A negative number is below every unsigned one, and must not wrap around.
         signed = int(b._value.dtype in SIGNED)
         values = checks.broadcast([a._value, b._value])
         as_unsigned = elementwise(function, *(primitives.cast(v, dtype) for v in values))
@@ -171,7 +171,7 @@ greater_equal = _comparison("greater_equal", "less_equal", swapped=True)
 
 
 def cast(x: TensorLike, dtype: Any) -> TensorVariable:
-    """`x` as `dtype`. As with NumPy's ``astype``, an integer that does not fit wraps round."""
+    """`x` as `dtype`. As with NumPy's ``astype``, an integer that does not fit wraps around."""
     x, dtype = operand(x), to_dtype(dtype)
     return TensorVariable(primitives.cast(x._value, dtype) if number_in(x) is None else converted(x, dtype))
 

@@ -79,7 +79,7 @@ def repeat(x: TensorLike, repeats: TensorLike, axis: int | None = None) -> Tenso
         least = reshape(reduce("min", each_count, [0]), ()).as_size()
         checks.forbid(less(least, 0), Code.BAD_SIZE, (least,))
         most = elementwise("floor_divide", constant(2**62, INDEX), from_size(value.shape[axis]))
-        each_count = elementwise("minimum", each_count, most)  # or their sum could wrap round to a small one
+        each_count = elementwise("minimum", each_count, most)  # or their sum could wrap around to a small one
         positions = repeated_positions(elementwise("maximum", each_count, 0))
     else:
         numbers = np.asarray(repeats, INDEX)

@@ -210,7 +210,7 @@ def _write(name: str, target: TensorVariable, new: TensorLike, *, adds: bool) ->
         )
     checks = Checks(name, target._value, part._value)
     checks.mention(target._value)
-    # NumPy refuses to store one of its own integers that does not fit, but lets a sum wrap round.
+    # NumPy refuses to store one of its own integers that does not fit, but lets a sum wrap around.
     value = stored(name, int(new) if isinstance(new, np.integer) and not adds else new, base)
     while value.ndim > target.ndim:  # NumPy allows extra leading axes of length 1
         checks.equal(value.shape[0], 1, Code.FIT, (None, part.ndim - value.ndim))

@@ -32,7 +32,7 @@ _defaulted: weakref.WeakSet[Value] = weakref.WeakSet()
 
 
 def checked_cast(x: Value, dtype: DType) -> Value:
-    """The scalar `x` as `dtype`. From one integer dtype to another, it is demanded not to wrap round."""
+    """The scalar `x` as `dtype`. From one integer dtype to another, it is demanded not to wrap around."""
     return cast(fitting(x, dtype) if dtype in INTEGERS else x, dtype)
 
 

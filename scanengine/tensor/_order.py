@@ -109,7 +109,7 @@ def searchsorted(a: TensorLike, v: TensorLike, side: str = "left") -> TensorVari
         raise ValueError(f"side must be 'left' or 'right', not {side!r}")
     line, wanted = _vector("searchsorted", operand(a)), operand(v)
     dtype, shape = compared_as(line, wanted), wanted._value.shape
-    if dtype == "uint64":  # which a negative number would wrap round in
+    if dtype == "uint64":  # which a negative number would wrap around in
         dtype = common_dtype([line, wanted])
     flat = reshape(converted(wanted, dtype), [product(shape)])
     found = order.searchsorted(converted(line, dtype), flat, counts_equal=side == "right")

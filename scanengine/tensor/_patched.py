@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scanengine._locks import new_lock
-from scanengine.perform import Block
+from scanengine.perform import Allocation
 
 
 class Patch(NamedTuple):
@@ -74,4 +74,4 @@ def is_private(holder: list[Any], at: int, others: int = 0) -> bool:
     if not isinstance(array, np.ndarray):
         return True  # a variable's array on a GPU is never the user's
     base: object = array.base
-    return array.flags.writeable and (array.flags.owndata or isinstance(base, Block))
+    return array.flags.writeable and (array.flags.owndata or isinstance(base, Allocation))

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scanengine.lowering.views import Counting, View, row_major
+from scanengine.lowering.views import IotaSource, View, row_major
 
 
 def elements(view):
@@ -18,7 +18,7 @@ def test_a_reshaped_view_has_the_same_elements_and_exists_whenever_numpy_needs_n
     array = array.transpose(data.draw(st.permutations(range(array.ndim))))[
         :: data.draw(st.sampled_from([1, 2, -1]))
     ]
-    view = View(Counting(), int(array.flat[0]), array.shape, tuple(stride // 8 for stride in array.strides))
+    view = View(IotaSource(), int(array.flat[0]), array.shape, tuple(stride // 8 for stride in array.strides))
     wanted, rest = [], array.size
     while rest > 1:
         wanted.append(data.draw(st.sampled_from([n for n in range(1, rest + 1) if rest % n == 0][::-1])))
@@ -30,7 +30,7 @@ def test_a_reshaped_view_has_the_same_elements_and_exists_whenever_numpy_needs_n
 
 
 def test_only_views_that_blas_can_take_are_ascending():
-    dense = View(Counting(), 0, (4, 5), row_major((4, 5)))
+    dense = View(IotaSource(), 0, (4, 5), row_major((4, 5)))
     assert dense.is_ascending and dense.transposed((1, 0)).is_ascending
     assert not dense.repeated((4, 5), (1, 0)).is_ascending
-    assert not View(Counting(), 15, (4, 5), (-5, 1)).is_ascending
+    assert not View(IotaSource(), 15, (4, 5), (-5, 1)).is_ascending

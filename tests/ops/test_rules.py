@@ -10,10 +10,10 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine.graph.node import Node, Op, Value
 from scanengine.ops import linalg, order
+from scanengine.ops.allreduce import all_sum
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.elementwise import elementwise
-from scanengine.ops.exchange import all_sum
 from scanengine.ops.gather import gather, scatter
 from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined, constant
 from scanengine.ops.movement import Assume, broadcast, reshape, spread, transpose

@@ -108,10 +108,10 @@ BROKEN_LOOPS = {
     "next value of a carry has the shape": lambda loop: with_next(loop, lambda h: reduce("sum", h, [0])),
     "varies by step": lambda loop: with_next(loop, lambda h: varying(loop)),
     "known only inside a loop": lambda loop: replace(loop, stacks=(*loop.stacks, Stack(varying(loop)))),
-    "a parameter that it does not have": lambda loop: replace(loop, feeds=()),
-    "listed twice": lambda loop: replace(loop, feeds=loop.feeds * 2),
+    "a parameter that it does not have": lambda loop: replace(loop, sequences=()),
+    "listed twice": lambda loop: replace(loop, sequences=loop.sequences * 2),
     "depends on its own steps": lambda loop: replace(
-        loop, carries=(loop.carries[0]._replace(initial=loop.feeds[0].row),)
+        loop, carries=(loop.carries[0]._replace(initial=loop.sequences[0].row),)
     ),
     "older than that of a loop around it": lambda loop: with_next(
         loop, lambda h: add(h, parameter(Scope(), F64, (3,)))

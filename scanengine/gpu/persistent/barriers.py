@@ -133,7 +133,7 @@ class _Placer:
         }
 
     def _steps(self, loop: Loop) -> _Pending:
-        """Three steps show all: no row comes round later than after two."""
+        """Three steps show all: no row comes around later than after two."""
         left: _Pending = {}
         for _ in range(3):
             left = self.walk(loop.body, _changed(left, loop, lambda row: row._replace(lag=row.lag + 1)))

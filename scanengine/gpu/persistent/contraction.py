@@ -16,7 +16,7 @@ from scanengine.gpu.tasks import with_atomic_adds
 from scanengine.graph.sizes import Atom, Size, Substitution, at_most, leaves, product
 from scanengine.lowering import make_kernel
 from scanengine.lowering.kernel import Access, AxisKind, Kernel, Load, adds_to_memory
-from scanengine.lowering.program import Carried, If, Loop, Product, Read, Reserve, Statement, flattened
+from scanengine.lowering.program import Carried, If, Loop, MatmulCall, Read, Reserve, Statement, flattened
 from scanengine.lowering.views import Buffer, Source, Variable, View
 
 _FEW_INDICES = 8
@@ -90,7 +90,7 @@ def _as_kernels(statement: Statement, rooms: Mapping[Source, Buffer], extents: E
             kernel = StepKernel(
                 (), (), (Load(Access(view.source, view.offset, ())),), (), (), variable=variable
             )
-        case Product():
+        case MatmulCall():
             kernel = StepKernel.of(make_kernel.of_product(statement), Purpose.PRODUCT)
         case Kernel():
             atomic = with_atomic_adds(statement)

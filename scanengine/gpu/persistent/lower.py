@@ -20,7 +20,7 @@ from scanengine.graph.sizes import Atom, Size, bounds, floor_divide, less, produ
 from scanengine.loopir import ir
 from scanengine.loopir.control import Lowering
 from scanengine.lowering.kernel import Kernel
-from scanengine.lowering.program import Fail, Loop, Pack, Product, Statement
+from scanengine.lowering.program import Fail, Loop, MatmulCall, Pack, Statement
 from scanengine.lowering.views import Buffer, Source
 from scanengine.perform import Status
 
@@ -120,7 +120,7 @@ class StepsLowering(Lowering):
                 self.out.emit(ir.Call(ir.Routine("sync_grid"), (self._counter, self._expected.size)))
         super().statement(statement)
 
-    def work(self, work: Kernel | Product | Pack) -> None:
+    def work(self, work: Kernel | MatmulCall | Pack) -> None:
         assert isinstance(work, StepKernel)
         match self._schedule.work.get(work):
             case ThreadTask() as task:

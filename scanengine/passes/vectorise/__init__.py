@@ -18,8 +18,8 @@ from scanengine.ops.elementwise import elementwise
 from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import assume, spread
 from scanengine.ops.scan import Carry, Scan
+from scanengine.passes.dead_code import eliminate_dead_code
 from scanengine.passes.last_rows import read_last_rows
-from scanengine.passes.prune import prune
 from scanengine.passes.rewrite import Roots, Target, has_loops, rewrite_loops
 from scanengine.passes.vectorise.blocks import Vectoriser
 from scanengine.passes.vectorise.members import Members, Unbatchable, any_of, is_token
@@ -30,7 +30,9 @@ def vectorise(roots: Roots, target: Target) -> Roots:
     nodes = ancestors(roots, bodies=True) if has_loops(roots) else []
     if not any(isinstance(node.op, Scan) and node.op.is_batch for node in nodes):
         return roots
-    return prune(read_last_rows(prune(rewrite_loops(roots, _vectorised), target), target), target)
+    return eliminate_dead_code(
+        read_last_rows(eliminate_dead_code(rewrite_loops(roots, _vectorised), target), target), target
+    )
 
 
 def _vectorised(loop: Scan) -> Sequence[Value] | None:

@@ -19,7 +19,7 @@ from scanengine.ops.predicates import Branch
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import reduce
 from scanengine.ops.regions import regions_of
-from scanengine.ops.scan import Carry, Feed, Scan, Stack, feed_of
+from scanengine.ops.scan import Carry, Scan, ScanSequence, Stack, sequence_of
 from scanengine.ops.updates import with_masked_writes
 from scanengine.passes.vectorise.members import Members, Unbatchable, any_of, is_token, pace_of, per_member
 from scanengine.passes.vectorise.places import Place, both
@@ -27,7 +27,7 @@ from scanengine.passes.vectorise.ragged import Ragged
 from scanengine.passes.vectorise.totals import Sums, Term, Totals
 
 _TINY_PRODUCT = 512
-"""So few multiplications for each member stay its own, and fuse with the work round them."""
+"""So few multiplications for each member stay its own, and fuse with the work around them."""
 
 
 class Vectoriser:
@@ -162,8 +162,10 @@ class _Loop:
             place.padded(stack.value.shape)  # which must be known before the loop
         initials = [self._entering(carry.initial, carry.current, place) for carry in loop.carries]
         currents = [parameter(self._scope, *x.type) for x in initials]
-        feeds = [self._feed(feed) for feed in loop.feeds]
-        for old, new in zip(loop.parameters()[1:], [*currents, *(feed.row for feed in feeds)], strict=True):
+        sequences = [self._feed(sequence) for sequence in loop.sequences]
+        for old, new in zip(
+            loop.parameters()[1:], [*currents, *(sequence.row for sequence in sequences)], strict=True
+        ):
             members.bind(old, new)
 
         running = parameter(self._scope, BOOL, (members.count,)) if self._is_uneven and loop.stop else None
@@ -185,7 +187,7 @@ class _Loop:
             step=self._step,
             length=length,
             carries=tuple(carries),
-            feeds=tuple(feeds),
+            sequences=tuple(sequences),
             stacks=stacks,
             stop=stop,
         )
@@ -206,14 +208,15 @@ class _Loop:
             return self._members.value(x)
         return _in_full(Ragged(place).rows(x, like.shape), like, place)
 
-    def _feed(self, feed: Feed) -> Feed:
-        if feed.row not in self._members.varying:
-            return feed_of(self._scope, self._members.value(feed.source))
-        shape = (self._loop.length, *feed.row.shape)
+    def _feed(self, sequence: ScanSequence) -> ScanSequence:
+        if sequence.row not in self._members.varying:
+            return sequence_of(self._scope, self._members.value(sequence.source))
+        shape = (self._loop.length, *sequence.row.shape)
         rows = assume(
-            Ragged(self._place).rows(feed.source, shape), (self._members.count, *self._place.padded(shape))
+            Ragged(self._place).rows(sequence.source, shape),
+            (self._members.count, *self._place.padded(shape)),
         )
-        return feed_of(self._scope, move_axes(rows, [1], 0))
+        return sequence_of(self._scope, move_axes(rows, [1], 0))
 
     def _within(self, mask: Value | None, step: Size) -> Value | None:
         """Those of `mask` whose loop has the step `step`."""

@@ -51,12 +51,12 @@ def _varying(batch: Scan) -> set[Value]:
         pending += loop.nodes
         finals, stacked, steps = loop.results(node)
         sources[steps] = pace = pace_of(loop)
-        sources |= {row: [source] for row, source in loop.feeds}
+        sources |= {row: [source] for row, source in loop.sequences}
         sources |= {x: (stack.value, *pace) for x, stack in zip(stacked, loop.stacks, strict=True)}
         for final, (current, initial, following) in zip(finals, loop.carries, strict=True):
             sources |= {final: [current], current: (initial, following, *pace, *scalars_in(current.shape))}
     edges = {x: read for x, read in sources.items() if not is_token(x)}
-    return reachable([batch.step, *(feed.row for feed in batch.feeds)], reversed_edges(edges))
+    return reachable([batch.step, *(sequence.row for sequence in batch.sequences)], reversed_edges(edges))
 
 
 _FORMULAS: dict[str, Callable[..., Value]] = {
@@ -73,7 +73,7 @@ class Members(Rebuilder):
     """A value that varies gains a first axis over the members. Any other is rebuilt as it is."""
 
     def __init__(self, batch: Scan) -> None:
-        values = {batch.step: iota(batch.length), **dict(batch.feeds)}
+        values = {batch.step: iota(batch.length), **dict(batch.sequences)}
         super().__init__(values=values | {c.current: c.initial for c in batch.carries}, enter=batch.encloses)
         self.count = batch.length
         self.varying = _varying(batch)

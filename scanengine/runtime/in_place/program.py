@@ -10,7 +10,7 @@ from scanengine._locks import cached_property
 from scanengine.graph.sizes import Atom, as_atom
 from scanengine.lowering.backend import Backend, Computation, Executable, Outcome
 from scanengine.runtime.in_place.plan import Choice, plan_updates
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.tensor._patched import Patch, Patched, is_private
 from scanengine.tensor._shared import storage_of
 
@@ -18,7 +18,7 @@ Dims = Mapping[Atom, int]
 
 
 def compile_with_updates(
-    computation: Computation, written: Written, backend: Backend, settings: Config
+    computation: Computation, written: TracedProgram, backend: Backend, settings: Config
 ) -> Executable:
     """`computation` is `written` as a device takes it. The result for an update may be a `Patched`."""
     if backend.name == "reference":  # the oracle copies
@@ -36,7 +36,7 @@ def compile_with_updates(
 class _Update:
     """The compiled parts of one update."""
 
-    def __init__(self, choice: Choice, written: Written, backend: Backend, settings: Config) -> None:
+    def __init__(self, choice: Choice, written: TracedProgram, backend: Backend, settings: Config) -> None:
         self.output, self.input, recipe, self.needs_spare = choice
         self.operand_count = len(recipe.operands)
         storage = storage_of(written.inputs[self.input])

@@ -26,7 +26,7 @@ from scanengine.graph.walk import ancestors
 from scanengine.runtime.pickling.migrations import migrate
 from scanengine.runtime.pickling.schema import KINDS, RECORDS, DefaultUpdate, Number, Variable
 from scanengine.runtime.pickling.structs import too_new
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.tensor._convert import number_in
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable
@@ -46,7 +46,7 @@ def load(version: int, kind: str, *data: Any) -> Any:
     return RECORDS[kind].read(fields)
 
 
-def reduce_written(written: Written) -> Reduced:
+def reduce_written(written: TracedProgram) -> Reduced:
     return _reduce(written, after=written.inputs + written.updated + written.roots)
 
 

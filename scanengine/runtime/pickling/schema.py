@@ -13,12 +13,12 @@ from scanengine.graph.dtypes import SIGNED, DType, named
 from scanengine.graph.node import Array, Node, Op, Scalar, Scope, TensorType, Value
 from scanengine.graph.origin import Frame, Origin, inherit
 from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
+from scanengine.ops import allreduce, control, elementwise, gather, leaves, movement, product, reduce, slices
 from scanengine.ops import annotations as notes
-from scanengine.ops import control, elementwise, exchange, gather, leaves, movement, product, reduce, slices
 from scanengine.ops.custom import CustomDerivative
 from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
 from scanengine.ops.order import ArgSort, SearchSorted, TopK
-from scanengine.ops.scan import Carry, Feed, Scan, Stack
+from scanengine.ops.scan import Carry, Scan, ScanSequence, Stack
 from scanengine.runtime.pickling.structs import (
     DTYPE,
     RECORD,
@@ -35,7 +35,7 @@ from scanengine.runtime.pickling.structs import (
     too_new,
     tuple_of,
 )
-from scanengine.runtime.written import Written
+from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.faults import Code, Obligation
 from scanengine.tensor._convert import constant
 from scanengine.tensor._shared import SharedVariable, Storage, storage_of
@@ -61,11 +61,11 @@ CARRY = Struct(
         "next": Field("next", VALUE),
     },
 )
-SEQUENCE = Struct(Feed, {"row": Field("row", VALUE), "source": Field("source", VALUE)})
+SEQUENCE = Struct(ScanSequence, {"row": Field("row", VALUE), "source": Field("source", VALUE)})
 STACK = Struct(Stack, {"value": Field("value", VALUE), "residual": Field("is_residual")})
 
 OPS: dict[str, Struct] = {
-    "all sum": Struct(exchange.AllSum, {}),
+    "all sum": Struct(allreduce.Allreduce, {}),
     "annotation": Struct(notes.Annotation, {}),
     "argsort": Struct(ArgSort, {}),
     "assume": Struct(movement.Assume, {}),
@@ -118,7 +118,7 @@ OPS: dict[str, Struct] = {
             "step": Field("step", VALUE),
             "length": Field("length", SIZE),
             "carries": Field("carries", tuple_of(CARRY)),
-            "sequences": Field("feeds", tuple_of(SEQUENCE)),
+            "sequences": Field("sequences", tuple_of(SEQUENCE)),
             "stacks": Field("stacks", tuple_of(STACK)),
             "stop": Field("stop", optional(VALUE)),
             "reverse": Field("reverse"),
@@ -274,7 +274,7 @@ RECORDS: dict[str, Struct] = {
     "scope": Struct(Scope, {}),
     "variable": Struct(Variable, {"value": Field("value", VALUE), "weak": Field("weak")}, _variable),
     "written": Struct(
-        Written,
+        TracedProgram,
         {
             "arguments": Field("arguments", VALUES),
             "shared": Field("shared", VALUES),

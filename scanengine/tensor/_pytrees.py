@@ -1,4 +1,7 @@
-"""Nests: tuples, lists, dicts and dataclasses inside one another, with arrays for leaves. None is empty."""
+"""Pytrees of tuples, lists, dicts and dataclasses, with arrays for leaves. None is empty.
+
+The interface calls them nests.
+"""
 
 from __future__ import annotations
 
@@ -95,7 +98,7 @@ def _put_leaves(structure: Structure | None, leaves: Iterator[Any]) -> Any:
 def leaves_like(structure: Structure | None, nest: Any) -> list[Any] | None:
     """The leaves of `nest` in the order of `structure`, or None if it is built otherwise.
 
-    Dicts may differ in the order of their keys, and a list may stand for a tuple or the other way round.
+    Dicts may differ in the order of their keys, and a list may stand for a tuple or the other way around.
     """
     if structure is None:
         return [nest] if flatten(nest)[1] is None else None

@@ -1,6 +1,6 @@
 """Summing over the ranks of a data-parallel run.
 
-Note [Exchanges]
+Note [Order of allreduces]
     Ranks compile for their own shapes, so their passes and schedules may differ, and yet each
     must meet the others at the same sums in the same order. So `in_turn` makes each sum wait for
     the one written before it, and the last is a root of the program, which no pass can drop.
@@ -25,14 +25,14 @@ from scanengine.ops.regions import eager_reads, regions_of
 
 
 @dataclass(frozen=True)
-class AllSum(Linear):
+class Allreduce(Linear):
     """The sum over the ranks of a float vector. A second input is only waited for."""
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[0].type
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
-        _world.add_up(total := inputs[0].copy())
+        _world.allreduce(total := inputs[0].copy())
         return total
 
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
@@ -50,13 +50,13 @@ class AllSum(Linear):
 
 
 def all_sum(x: Value) -> Value:
-    return apply(AllSum(), [x])
+    return apply(Allreduce(), [x])
 
 
 def exchanges_in(roots: Sequence[Value]) -> list[Node]:
     """Those that `roots` or their checks need, and not those that they only mention."""
     nodes = ancestors(roots, bodies=True)
-    if not (exchanges := [node for node in nodes if isinstance(node.op, AllSum)]):
+    if not (exchanges := [node for node in nodes if isinstance(node.op, Allreduce)]):
         return []
     checked = scalars_in(size for node in nodes if isinstance(node.op, Require) for size in node.sizes)
     needed = reachable([*roots, *checked], needs(roots))
@@ -64,7 +64,7 @@ def exchanges_in(roots: Sequence[Value]) -> list[Node]:
 
 
 def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]:
-    """`roots` with their sums in a chain, and the last of those, if any: see Note [Exchanges]."""
+    """`roots` with their sums in a chain, and the last of those, if any: see Note [Order of allreduces]."""
     if not (exchanges := exchanges_in(roots)):
         return roots, ()
     regions = regions_of(roots, None, eager_reads)

@@ -1,4 +1,4 @@
-"""The buffer plan: buffers that are never alive together share a slot of memory."""
+"""Buffer assignment by liveness: buffers that are never alive together share a slot of memory."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ _GUESSED_SIZE = 64
 _MAX_CANDIDATES = 64
 
 
-def plan_slots(program: Program) -> dict[Buffer, int]:
+def assign_buffers(program: Program) -> dict[Buffer, int]:
     """A slot for each buffer that is reserved. A result leaves with the caller, so it shares with none."""
-    lives = _Lives()
+    lives = _Liveness()
     lives.visit(program.body)
     guess = Substitution({}, lambda atom: _GUESSED_SIZE)
     events = [(lives.born[buffer], 0, buffer) for buffer in lives.born]
@@ -42,7 +42,7 @@ def plan_slots(program: Program) -> dict[Buffer, int]:
     return slots
 
 
-class _Lives:
+class _Liveness:
     """When each buffer is first reserved and last touched, counting statements as they are written."""
 
     def __init__(self) -> None:

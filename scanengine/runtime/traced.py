@@ -1,4 +1,4 @@
-"""The program as it was written: what `function` was given, closed over its inputs."""
+"""The traced program: what `function` was given, closed over its inputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from scanengine.graph.sizes import (
 from scanengine.graph.walk import ancestors
 from scanengine.loops.protocol import Updates
 from scanengine.loops.states import as_state
-from scanengine.ops.exchange import in_turn
+from scanengine.ops.allreduce import in_turn
 from scanengine.ops.leaves import Input, Parameter, new_input
 from scanengine.runtime.givens import inputs_of, replace_values, replacements_for
 from scanengine.sampling.stream import RandomStream
@@ -31,7 +31,7 @@ from scanengine.tensor._variable import TensorVariable
 
 
 @dataclass(frozen=True)
-class Written:
+class TracedProgram:
     """Every input of `roots` is among `arguments` and `shared`, and has only ints and dims in its shape."""
 
     arguments: tuple[Value, ...]
@@ -41,7 +41,7 @@ class Written:
     updates: tuple[Value, ...]
     """The new value for each of `updated`."""
     exchanges: tuple[Value, ...] = ()
-    """The last sum over ranks, if there is any: see Note [Exchanges] in ``ops/exchange.py``."""
+    """The last sum over ranks, if there is any: see Note [Order of allreduces] in ``ops/allreduce.py``."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -65,7 +65,7 @@ def close_over(
     *,
     no_default_updates: Any,
     on_unused_input: str,
-) -> Written:
+) -> TracedProgram:
     if len({x._value for x in inputs}) != len(inputs):
         raise ValueError("a variable is listed twice among the inputs")
     updated = [variable._value for variable in updates]
@@ -97,7 +97,7 @@ def close_over(
             roots.append(default)
     shared_values = tuple(dict.fromkeys(x for x in inputs_of(roots) if storage_of(x)))
     in_order, exchanges = in_turn(roots)
-    written = Written(
+    written = TracedProgram(
         tuple(arguments.values()),
         shared_values,
         tuple(in_order[: len(outputs)]),
@@ -138,7 +138,7 @@ def _argument_for(value: Value) -> Value:
     return new_input(value.dtype, tuple(shape), value.name)
 
 
-def _check_closed(written: Written, on_unused_input: str) -> None:
+def _check_closed(written: TracedProgram, on_unused_input: str) -> None:
     nodes = ancestors(written.roots)
     for node in nodes:
         value = node.outputs[0]

@@ -1,4 +1,7 @@
-"""Dropping the carries, sequences and stacked results that nothing needs."""
+"""Dead code elimination (DCE) of the carries, sequences and stacked results that nothing needs.
+
+Other dead code needs no pass, because a graph is only what its roots reach.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from scanengine.ops.scan import Scan
 from scanengine.passes.rewrite import Rewriter, Roots, Target, has_loops
 
 
-def prune(roots: Roots, target: Target) -> Roots:
+def eliminate_dead_code(roots: Roots, target: Target) -> Roots:
     """Keep of each loop what `roots` depend on, in one walk of the whole graph."""
     return _Pruning(reachable(roots, needs(roots))).run(roots) if has_loops(roots) else roots
 
@@ -31,7 +34,7 @@ class _Pruning(Rewriter):
         smaller = replace(
             loop,
             carries=tuple(carry for carry in loop.carries if carry.current in live),
-            feeds=tuple(feed for feed in loop.feeds if feed.row in live),
+            sequences=tuple(sequence for sequence in loop.sequences if sequence.row in live),
             stacks=tuple(stack for stack, keeps in zip(loop.stacks, keeps_stack, strict=True) if keeps),
         )
         results = iter(smaller.rebuilt(self).run().flat())

@@ -87,7 +87,7 @@ def pytorchs_scan(step: Callable[..., Any], states: Any, sequences: Any) -> Any:
 
     def unaliased(states: Any, rows: Any) -> Any:
         states, y = step(states, rows)
-        return states, y.clone()
+        return [x.clone() for x in states], y.clone()
 
     return scan(unaliased, states, sequences)
 

@@ -56,15 +56,7 @@ def scan(
 
     ``step(state, x)`` returns ``(state, y)``, each a nest of tensors. It may close over tensors and modules,
     and gradients reach them. Its Python runs about once for a call, and a new length compiles nothing.
-
-    Parameters
-    ----------
-    length
-        The number of steps. It is needed only if there is no sequence, and must equal that of each.
-    reverse
-        Go from the last row to the first. The outputs still line up with `xs`.
-    checkpoint
-        For a gradient, keep only every so many states, and compute the others again.
+    `length`, `reverse` and `checkpoint` are those of `se.recur`.
 
     Raises
     ------

@@ -65,9 +65,9 @@ def race_gradient(name: str, options: argparse.Namespace) -> float:
         for function in functions.values():
             np.testing.assert_allclose(np.hstack(function(x)), np.hstack(functions["pymc"](x)), 1e-5, 1e-6)
     best = dict.fromkeys(functions, np.inf)
-    for _ in range(100):  # in turns, so that a slow minute is everyone's
+    for _ in range(8):  # in turns, so that a slow minute is everyone's
         for route, function in functions.items():
-            best[route] = min(best[route], timeit.timeit(lambda f=function: f(start), number=3) / 3)
+            best[route] = min(best[route], *timeit.repeat(lambda f=function: f(start), number=1, repeat=25))
     return report(name, {route: seconds * 1e6 for route, seconds in best.items()}, "us")
 
 
@@ -112,7 +112,7 @@ def race_sample(name: str, options: argparse.Namespace) -> float:
             runs[route] = [in_new_process(name, route, options.sampler, options.draws) for _ in range(2)]
     ours, theirs = runs["scanengine"][0][2], runs["pymc"][0][2]
     errors = (abs(ours["mean"] - theirs["mean"]) / np.hypot(ours["mcse_mean"], theirs["mcse_mean"])).max()
-    print(f"{name}: posterior means differ by at most {errors:.1f} Monte Carlo errors")
+    print(f"{name}: posterior means differ by at most {errors:.1f} Monte Carlo errors", flush=True)
     report(f"{name}, cold", {route: both[0][0] for route, both in runs.items()}, "s")
     ratio = report(f"{name}, warm", {route: both[1][0] for route, both in runs.items()}, "s")
     return ratio if errors < MAX_ERRORS else 0

@@ -254,3 +254,17 @@ def test_torchscript_is_compiled_right_or_refused():
             assert_matches_eager(looping(unit.cell), randn(5, 2))
         except CompileError as error:
             assert "TorchScript" in str(error)
+
+
+def test_a_draw_is_blamed_on_its_own_line_although_a_finaliser_runs_first():
+    from scanengine.torch._record.python_state import Generators, first_line_after_which  # needs PyTorch
+
+    class Temporary:
+        def __del__(self):
+            pass
+
+    def draws():
+        Temporary(), np.random.rand()
+
+    origin = first_line_after_which(Generators([]).have_drawn, draws)
+    assert origin.calls[-1].text.strip() == "Temporary(), np.random.rand()"

@@ -22,6 +22,7 @@ from scanengine.torch._heap import GENERATORS, Heap, closed_over, is_record
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NONE = [key for _, key in Heap(None).plain]
+_UNTRACED = ("torch", "scanengine", "numpy", "random")
 _FIRST_ITEMS = 8
 _DEEPEST_CALL = 4
 
@@ -138,14 +139,11 @@ def first_line_after_which(holds: Callable[[], bool], run: Callable[[], Any]) ->
 
     def trace(frame: types.FrameType, event: str, _: Any) -> Any:
         nonlocal found
-        if frame.f_globals.get("__name__", "").partition(".")[0] in (
-            "torch",
-            "scanengine",
-            "numpy",
-            "random",
-        ):
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _UNTRACED:
             return None
-        if event != "call" and frame in lines and holds():
+        if holds():
+            if event == "call":  # too late to be the cause: a finaliser, say, which would swallow `_Found`
+                return None
             found = Origin((*_callers(frame, entry), _line(frame, lines[frame])))
             raise _Found
         lines[frame] = frame.f_lineno

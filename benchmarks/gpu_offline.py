@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import scanengine as se
-from benchmarks.sass import RESERVED_SHARED_BYTES, Kernel, disassemble
+from benchmarks.sass import Kernel, disassemble
 from scanengine.executor import records
 from scanengine.executor.assemble import ARITHMETIC
 from scanengine.gpu.compiler import find_compiler
 from scanengine.gpu.device import _LOCAL_SIZE, _REGISTERS, Device, Limits
+from scanengine.gpu.persistent.costs import RESERVED_SHARED_BYTES
 from scanengine.gpu.streams import Queue
 from scanengine.graph.sizes import FORMULAS, Dim
 from scanengine.perform import Opcode

@@ -13,12 +13,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from scanengine.gpu.persistent.costs import RESERVED_SHARED_BYTES
+
 LOAD_CYCLES = 400
 """What a global load takes: between a hit in L2 and a read of main memory."""
 SHORT_CYCLES = 25
 """What shared memory, a shuffle, a special function or a block's barrier takes."""
-RESERVED_SHARED_BYTES = 1024
-"""What the system takes for each block."""
 
 _NO_SCOREBOARD = 7
 _LINE = re.compile(

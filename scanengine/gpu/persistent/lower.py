@@ -172,10 +172,8 @@ class StepsLowering(Lowering):
         Both are under conditions, with no prologue. Otherwise NVIDIA's assembler mixes the two to save
         registers, and the steps then wait for loads that were only just issued.
         """
-        pipeline, noted = (
-            self._schedule.pipelines[loop],
-            steps * (steps == self._schedule.pipelines[loop].steps),
-        )
+        pipeline = self._schedule.pipelines[loop]
+        noted = steps if steps == pipeline.steps else 0  # the loop of leftover steps is not marked
         with self.out.loop(0, count + 1, steps=noted, most=bounds(count)[1]) as chunk:
             start = first + chunk * steps
             for rows in map(registers_of, pipeline.sequences):

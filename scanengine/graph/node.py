@@ -7,9 +7,9 @@ Note [Open bodies]
     loop at once, and a size means the same thing on both sides of the boundary.
 
 Note [Rules]
-    An op keeps its rules together: `infer`, `evaluate`, `vjp`, `jvp`, `batch` and `source_axes`.
-    None has a quiet default. Control flow is the exception: the rules of a loop or a branch
-    transform other nodes, so they lie with the transformations.
+    An op keeps its rules together: `infer`, `problems`, `evaluate`, `vjp`, `jvp`, `batch`, `source_axes`
+    and `saved_as`. None has a quiet default. Control flow is the exception: the derivatives and the
+    batching of a loop or a branch transform other nodes, so they lie with the transformations.
 
 Note [Trusting ops]
     Primitives assume that sizes agree and check nothing. The functions of ``scanengine.tensor``
@@ -20,8 +20,8 @@ Note [Trusting ops]
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -32,6 +32,7 @@ from scanengine.graph.sizes import Atom, Bounds, Shape, Size, leaves
 
 if TYPE_CHECKING:
     from scanengine.graph.rebuild import Rebuilder
+    from scanengine.graph.saving import SavedAs
 
 Array: TypeAlias = NDArray[Any]
 
@@ -56,9 +57,19 @@ class Scope:
 class Op:
     """What a node computes. Ops that compare equal give equal results from equal operands."""
 
+    saved_as: ClassVar[SavedAs]
+    """Its tag and fields in a pickle. They are not inherited."""
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType | list[TensorType]:
         """The type of the result, or a list of them."""
         raise NotImplementedError(type(self).__name__)
+
+    def problems(self, node: Node) -> Iterator[str]:
+        """For the verifier: how `node` breaks what this op assumes of its operands.
+
+        The verifier stops at the first, so a later check may rely on the earlier ones.
+        """
+        yield "its op has no rule for its operands"
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array | list[Array]:
         """The result in NumPy, or a list of them. Inputs and control flow are the interpreter's business."""

@@ -15,7 +15,9 @@ from scanengine import _world
 from scanengine.graph.node import Array, Node, TensorType, Value, apply, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder
+from scanengine.graph.saving import SavedAs
 from scanengine.graph.sizes import Shape, Size, product
+from scanengine.graph.validity import Problems
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.annotations import Require
 from scanengine.ops.dataflow import needs
@@ -28,8 +30,14 @@ from scanengine.ops.regions import eager_reads, regions_of
 class Allreduce(Linear):
     """The sum over the ranks of a float vector. A second input is only waited for."""
 
+    saved_as = SavedAs("all sum")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[0].type
+
+    def problems(self, node: Node) -> Problems:
+        if node.inputs[0].ndim != 1 or not node.inputs[0].is_float:
+            yield f"{node.inputs[0]!r} is no vector of floats"
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         _world.allreduce(total := inputs[0].copy())

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import RECORD, Field, SavedAs
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.validity import Problems
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,13 @@ class Annotation(Op):
     is_note: ClassVar[bool] = True
     """Whether only the checker needs it, and `grad` does not."""
 
+    saved_as = SavedAs("annotation")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType | list[TensorType]:
         return inputs[0].type
+
+    def problems(self, node: Node) -> Problems:
+        yield from ()
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array | list[Array]:
         return inputs[0]
@@ -55,6 +62,12 @@ class Require(Annotation):
 
     obligation: Any
 
+    saved_as = SavedAs("require", {"obligation": Field("obligation", RECORD)})
+
+    def problems(self, node: Node) -> Problems:
+        if not node.sizes:
+            yield "it has no condition"
+
     @property
     def label(self) -> str:
         return "require"
@@ -69,10 +82,14 @@ class Clamped(Annotation):
 
     written: tuple[tuple[bool, bool, bool], ...]
 
+    saved_as = SavedAs("clamped", {"written": Field("written")})
+
 
 @dataclass(frozen=True)
 class StopGradient(Annotation):
     is_note = False
+
+    saved_as = SavedAs("stop gradient")
 
     def differentiable_inputs(self, node: Node) -> Sequence[Value]:
         return ()

@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 from scanengine._locks import cached_property
 from scanengine.graph.node import Array, Node, Scope, TensorType, Value, scalars_in
 from scanengine.graph.rebuild import Rebuilder
+from scanengine.graph.saving import VALUE, VALUES, Field, SavedAs, optional, tuple_of
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.validity import Problems, same_type
 from scanengine.graph.walk import block
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.elementwise import cast, elementwise, multiply
@@ -36,6 +38,17 @@ class CustomDerivative(Annotation):
     """If set, to differentiate it is an error with this message."""
     is_note = False
 
+    saved_as = SavedAs(
+        "custom derivative",
+        {
+            "results": Field("results", VALUES),
+            "cotangents": Field("cotangents", VALUES),
+            "rule": Field("rule", tuple_of(optional(VALUE))),
+            "has tangent": Field("has_tangent"),
+            "refusal": Field("refusal"),
+        },
+    )
+
     @cached_property
     def scope(self) -> Scope:
         op = self.results[0].op
@@ -44,6 +57,10 @@ class CustomDerivative(Annotation):
 
     def infer(self, sizes: Shape, *inputs: Value) -> list[TensorType]:
         return [x.type for x in inputs[: len(self.results)]]
+
+    def problems(self, node: Node) -> Problems:
+        for x, cotangent in zip(self.differentiable_inputs(node), self.rule, strict=True):
+            yield from same_type("a cotangent", cotangent.type, x.type) if cotangent else ()
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> list[Array]:
         return list(inputs[: len(self.results)])

@@ -13,8 +13,10 @@ from scanengine.graph import sizes as algebra
 from scanengine.graph.dtypes import BOOL, DTYPES, FLOAT64, SIGNED, DType, compute_dtype
 from scanengine.graph.dtypes import FLOAT16 as FLOAT16
 from scanengine.graph.dtypes import FLOAT32 as FLOAT32
-from scanengine.graph.node import Array, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import DTYPE, Field, SavedAs
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.validity import Problems, same_dtype, same_shape, takes
 from scanengine.ops.leaves import constant
 from scanengine.ops.movement import assume, broadcast, with_rank
 from scanengine.ops.scalar_functions import FUNCTIONS, Partials
@@ -43,8 +45,27 @@ class Elementwise(Op):
     is_relaxed: bool = field(default=False, compare=False)
     """For a sum or a cast of cotangents: passes may drop the sign of a zero, and round later."""
 
+    saved_as = SavedAs(
+        "elementwise",
+        {"function": Field("function"), "dtype": Field("dtype", DTYPE), "relaxed": Field("is_relaxed")},
+    )
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(self.dtype, common_shape([x.shape for x in inputs]))
+
+    def problems(self, node: Node) -> Problems:
+        row, [result] = FUNCTIONS[self.function], node.outputs
+        yield from takes(node, row.arity)
+        operands = node.inputs[self.function == "where" :]
+        if self.function == "where":
+            yield from same_dtype("the condition", node.inputs[0].dtype, BOOL)
+        for x in operands:
+            yield from same_dtype("an operand", x.dtype, operands[0].dtype)
+        if self.function != "cast":
+            yield from same_dtype("the result", result.dtype, BOOL if row.is_predicate else operands[0].dtype)
+        for x in node.inputs:
+            stretched = [b if a == 1 else a for a, b in zip(x.shape, result.shape, strict=False)]
+            yield from same_shape("an operand", (*stretched, *x.shape[result.ndim :]), result.shape)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         if self.function == "cast":

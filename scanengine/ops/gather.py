@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 
 from scanengine.graph.dtypes import INDEX, compute_dtype
-from scanengine.graph.node import Array, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, TensorType, Value, apply
+from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size, maximum, product
+from scanengine.graph.validity import Problems, distinct_axes, same_type
 from scanengine.ops.elementwise import cast, elementwise, where
 from scanengine.ops.leaves import from_size, iota, undefined
 from scanengine.ops.movement import (
@@ -40,17 +42,30 @@ def _key(axis: int, shape: tuple[int, ...], indices: Sequence[Array]) -> tuple[A
     return (*[slice(None)] * axis, *positions, ...)
 
 
+def _index_problems(base: Value, axis: int, indices: Sequence[Value]) -> Problems:
+    if not indices:
+        yield "it has no index"
+    yield from distinct_axes(range(axis, axis + len(indices)), base)
+    for index in indices:
+        yield from same_type("an index", index.type, TensorType(INDEX, indices[0].shape))
+
+
 @dataclass(frozen=True)
 class Gather(Linear):
     """``x[:, ..., i, j]`` for the inputs ``x, i, j``."""
 
     axis: int
 
+    saved_as = SavedAs("gather", {"axis": Field("axis")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         x, *indices = inputs
         return TensorType(
             x.dtype, x.shape[: self.axis] + indices[0].shape + x.shape[self.axis + len(indices) :]
         )
+
+    def problems(self, node: Node) -> Problems:
+        return _index_problems(node.inputs[0], self.axis, node.inputs[1:])
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         x, *indices = inputs
@@ -115,8 +130,17 @@ class Scatter(Linear):
     is_gradient: bool = field(default=False, compare=False)
     """Whether it adds up the cotangents of a lookup, which a pass may do in a wider dtype."""
 
+    saved_as = SavedAs(
+        "scatter", {"axis": Field("axis"), "adds": Field("adds"), "gradient": Field("is_gradient")}
+    )
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[0].type
+
+    def problems(self, node: Node) -> Problems:
+        base, part, *indices = node.inputs
+        yield from _index_problems(base, self.axis, indices)
+        yield from same_type("the part", part.type, Gather(self.axis).infer((), base, *indices))
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         x, part, *indices = inputs

@@ -10,21 +10,29 @@ import numpy as np
 
 from scanengine.graph.dtypes import BOOL as BOOL
 from scanengine.graph.dtypes import INDEX as INDEX
-from scanengine.graph.dtypes import DType
+from scanengine.graph.dtypes import DType, named
 from scanengine.graph.node import Array, Node, Op, Scope, TensorType, Value, apply
 from scanengine.graph.rebuild import Rebuilder
+from scanengine.graph.saving import DTYPE, RECORD, Field, SavedAs
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.validity import Problems, takes
 
 
 @dataclass(frozen=True, eq=False)
 class Input(Op):
-    """An argument of the function, or a shared variable, which has a `storage`."""
+    """An argument of the function, or a shared variable, which has a `storage`.
+
+    How it is saved is in ``runtime/pickling/schema.py``, since loading it makes a storage.
+    """
 
     type: TensorType
     storage: Any = None
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return self.type
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +42,13 @@ class Parameter(Op):
     scope: Scope
     dtype: DType
 
+    saved_as = SavedAs("parameter", {"scope": Field("scope", RECORD), "dtype": Field("dtype", DTYPE)})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(self.dtype, sizes)
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0, len(node.sizes))
 
     def scopes(self, inherited: frozenset[Scope]) -> frozenset[Scope]:
         return inherited | {self.scope}
@@ -51,8 +64,18 @@ class Constant(Op):
     array: Array = field(compare=False)
     key: tuple[Any, ...]
 
+    saved_as = SavedAs(
+        "constant",
+        {"array": Field("array")},
+        lambda array: constant(array, named(array.dtype.name)).op,
+        unsaved=("key",),
+    )
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(self.array.dtype, self.array.shape)
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return self.array
@@ -69,8 +92,13 @@ class Constant(Op):
 class FromSize(Op):
     """A size, as an int64 scalar."""
 
+    saved_as = SavedAs("from size")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(INDEX, ())
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0, 1)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.array(sizes[0], INDEX)
@@ -83,8 +111,13 @@ class FromSize(Op):
 class Iota(Op):
     """``0, 1, ..., n - 1``."""
 
+    saved_as = SavedAs("iota")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(INDEX, sizes)
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0, 1)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.arange(sizes[0], dtype=INDEX).reshape(sizes)  # near 2**63 NumPy gives an empty array
@@ -96,8 +129,13 @@ class Undefined(Op):
 
     dtype: DType
 
+    saved_as = SavedAs("undefined", {"dtype": Field("dtype", DTYPE)})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(self.dtype, sizes)
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0, len(node.sizes))
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.zeros(sizes, self.dtype)
@@ -107,8 +145,13 @@ class Undefined(Op):
 class Lanes(Op):
     """How many independent elements it takes to keep the device busy. The first pass puts the number in."""
 
+    saved_as = SavedAs("lanes")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(INDEX, ())
+
+    def problems(self, node: Node) -> Problems:
+        return takes(node, 0)
 
 
 def lanes() -> Value:

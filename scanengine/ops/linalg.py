@@ -17,7 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.validity import Problems, in_compute_dtype, same_shape, same_type, takes
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.gather import gather
 from scanengine.ops.leaves import iota
@@ -45,9 +47,14 @@ class LU(OfMatrices):
     It has no gradient: see Note [Factors are a cache].
     """
 
+    saved_as = SavedAs("lu")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         [a] = inputs
         return TensorType(a.dtype, (*a.shape[:-1], a.shape[-1] + 1))
+
+    def problems(self, node: Node) -> Problems:
+        return _matrix_problems(node)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         a = inputs[0].copy()
@@ -73,8 +80,13 @@ class Solve(OfMatrices):
 
     transposed: bool
 
+    saved_as = SavedAs("solve", {"transposed": Field("transposed")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[1].type
+
+    def problems(self, node: Node) -> Problems:
+        return _matrix_problems(node, has_right=True, has_factors=True)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         _, b, factors = inputs
@@ -100,8 +112,13 @@ class Solve(OfMatrices):
 class LogAbsDet(OfMatrices):
     """``log(abs(det(a)))`` for the inputs ``a, lu(a)``."""
 
+    saved_as = SavedAs("log abs det")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, inputs[0].shape[:-2])
+
+    def problems(self, node: Node) -> Problems:
+        return _matrix_problems(node, has_factors=True)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.asarray(np.log(np.abs(inputs[1].diagonal(0, -2, -1))).sum(-1))
@@ -125,8 +142,13 @@ class LogAbsDet(OfMatrices):
 class Cholesky(OfMatrices):
     """The lower triangular `l` with ``l @ l.mT == a``. Only the lower triangle of `a` is read."""
 
+    saved_as = SavedAs("cholesky")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[0].type
+
+    def problems(self, node: Node) -> Problems:
+        return _matrix_problems(node)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         a = inputs[0].copy()
@@ -157,8 +179,13 @@ class SolveTriangular(OfMatrices):
 
     transposed: bool
 
+    saved_as = SavedAs("solve triangular", {"transposed": Field("transposed")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[1].type
+
+    def problems(self, node: Node) -> Problems:
+        return _matrix_problems(node, has_right=True)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return (_backward if self.transposed else _forward)(*inputs)
@@ -173,6 +200,21 @@ class SolveTriangular(OfMatrices):
         return apply(
             self, [result.inputs[0], _residual(change and _lower(change), db, result, self.transposed)]
         )
+
+
+def _matrix_problems(node: Node, *, has_right: bool = False, has_factors: bool = False) -> Problems:
+    """For the inputs: a square matrix, then perhaps a right-hand side, then perhaps the matrix's `LU`."""
+    yield from takes(node, 1 + has_right + has_factors)
+    a = node.inputs[0]
+    if not a.is_float or min(x.ndim for x in node.inputs) < 2:
+        yield "an operand is no matrix of floats"
+    yield from same_shape("the matrix", a.shape, (*a.shape[:-1], a.shape[-2]))
+    if has_right:
+        b = node.inputs[1]
+        yield from same_type("the right-hand side", b.type, TensorType(a.dtype, (*a.shape[:-1], b.shape[-1])))
+    if has_factors:
+        yield from same_type("the factorisation", node.inputs[-1].type, LU().infer((), a))
+    yield from in_compute_dtype(a)
 
 
 def lu(a: Value) -> Value:

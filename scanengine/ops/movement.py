@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from scanengine.graph.dtypes import DType
-from scanengine.graph.node import Array, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size, product, select, stretched
+from scanengine.graph.validity import Problems, SizesDisagree, disagree, same_shape, takes
 from scanengine.ops.leaves import Constant, constant
 
 
@@ -26,8 +28,16 @@ class Linear(Op):
 class Reshape(Linear):
     """The same elements in row-major order, in the shape that the sizes give."""
 
+    saved_as = SavedAs("reshape")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, sizes)
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 1, len(node.sizes))
+        [x] = node.inputs
+        if disagree(product(x.shape), product(node.sizes)):
+            yield SizesDisagree(f"{x!r} does not fill the shape {list(node.sizes)}")
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return inputs[0].reshape(sizes)
@@ -47,6 +57,12 @@ class Reshape(Linear):
 class Assume(Reshape):
     """The same array, under another spelling of its shape."""
 
+    saved_as = SavedAs("assume")
+
+    def problems(self, node: Node) -> Problems:
+        yield from same_shape("the operand", node.inputs[0].shape, node.sizes)
+        yield from super().problems(node)
+
     def vjp(self, cotangent: Value, result: Value) -> list[Value]:
         return [assume(cotangent, result.inputs[0].shape)]
 
@@ -58,8 +74,15 @@ class Assume(Reshape):
 class Transpose(Linear):
     axes: tuple[int, ...]
 
+    saved_as = SavedAs("transpose", {"axes": Field("axes")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, tuple(inputs[0].shape[axis] for axis in self.axes))
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 1)
+        if sorted(self.axes) != list(range(node.inputs[0].ndim)):
+            yield f"{list(self.axes)} is no permutation of the axes of {node.inputs[0]!r}"
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return inputs[0].transpose(self.axes)
@@ -82,8 +105,17 @@ class Broadcast(Linear):
     A flag is symbolic where a dim may be 1 only at run time.
     """
 
+    saved_as = SavedAs("broadcast")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, sizes[: inputs[0].ndim])
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 1, 2 * node.inputs[0].ndim)
+        [x], [result] = node.inputs, node.outputs
+        axes = zip(x.shape, result.shape, repeated_axes(result), strict=True)
+        wanted = (1 if flag == 1 else after if flag == 0 else before for before, after, flag in axes)
+        yield from same_shape("the operand", x.shape, tuple(wanted))
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.broadcast_to(inputs[0], sizes[: inputs[0].ndim])

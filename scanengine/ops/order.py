@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from scanengine.graph.dtypes import INDEX, compute_dtype
-from scanengine.graph.node import Array, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size, product
+from scanengine.graph.validity import Problems, distinct_axes, in_compute_dtype, same_type, takes
 from scanengine.ops.elementwise import cast
 from scanengine.ops.gather import gather
 from scanengine.ops.leaves import iota
@@ -39,8 +41,13 @@ class OfLines(Op):
 class ArgSort(OfLines):
     """The positions of the elements, from the least up. Equal ones keep their order."""
 
+    saved_as = SavedAs("argsort")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(INDEX, inputs[0].shape)
+
+    def problems(self, node: Node) -> Problems:
+        return _line_problems(node, 1)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.argsort(inputs[0], kind="stable").astype(INDEX)
@@ -53,8 +60,13 @@ class TopK(OfLines):
     The size says how many, and is at most the length of the axis.
     """
 
+    saved_as = SavedAs("top k")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(INDEX, (*inputs[0].shape[:-1], *sizes))
+
+    def problems(self, node: Node) -> Problems:
+        return _line_problems(node, 1, sizes=1)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         from_the_end = np.argsort(inputs[0][..., ::-1], kind="stable")[..., ::-1][..., : sizes[0]]
@@ -68,8 +80,13 @@ class SearchSorted(OfLines):
     counts_equal: bool
     """Whether those that equal it count too."""
 
+    saved_as = SavedAs("searchsorted", {"counts equal": Field("counts_equal")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(INDEX, inputs[1].shape)
+
+    def problems(self, node: Node) -> Problems:
+        return _line_problems(node, 2)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         lines, wanted = inputs
@@ -83,6 +100,15 @@ class SearchSorted(OfLines):
         if lines.ndim == 2 and (line := shared_by_members(lines)):
             return reshape(apply(self, [line, reshape(wanted, [product(wanted.shape)])]), wanted.shape)
         return super().batch(count, sizes, *inputs)
+
+
+def _line_problems(node: Node, inputs: int, sizes: int = 0) -> Problems:
+    yield from takes(node, inputs, sizes)
+    first = node.inputs[0]
+    for x in node.inputs:
+        yield from distinct_axes([x.ndim - 1], x)
+        yield from same_type("an operand", x.type, TensorType(first.dtype, (*first.shape[:-1], x.shape[-1])))
+    yield from in_compute_dtype(first)
 
 
 def _comparable(x: Value) -> Value:

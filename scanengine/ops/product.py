@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scanengine.graph.dtypes import compute_dtype
-from scanengine.graph.node import Array, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import SavedAs
 from scanengine.graph.sizes import Shape, Size, product
+from scanengine.graph.validity import Problems, in_compute_dtype, same_type, takes
 from scanengine.ops.elementwise import add, cast
 from scanengine.ops.movement import assume, reshape, shared_by_members, spread, swap_last, with_rank
 
@@ -26,9 +28,20 @@ class MatMul(Op):
     sums_steps: bool = field(default=False, compare=False)
     """Whether it is the sum of such products, which only the total that it goes into reads."""
 
+    saved_as = SavedAs("matmul", unsaved=("is_hoisted", "sums_steps"))
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         a, b = inputs
         return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 2)
+        a, b = node.inputs
+        if min(a.ndim, b.ndim) < 2:
+            yield "an operand is no matrix"
+        wanted = TensorType(a.dtype, (*a.shape[:-2], a.shape[-1], b.shape[-1]))
+        yield from same_type("the second operand", b.type, wanted)
+        yield from in_compute_dtype(a)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.asarray(inputs[0] @ inputs[1])

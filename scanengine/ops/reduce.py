@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from scanengine.graph.dtypes import DTYPES, FLOAT64, FLOATS, DType, compute_dtype
-from scanengine.graph.node import Array, Op, TensorType, Value, apply
+from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
+from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size
+from scanengine.graph.validity import Problems, distinct_axes, in_compute_dtype, takes
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import constant
 from scanengine.ops.movement import Linear, broadcast
@@ -42,9 +44,18 @@ class Reduce(Op):
     kind: str
     axes: tuple[int, ...]
 
+    saved_as = SavedAs("reduce", {"kind": Field("kind"), "axes": Field("axes")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         [x] = inputs
         return TensorType(x.dtype, tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 1)
+        if self.kind not in COMBINERS:
+            yield f"there is no reduction {self.kind!r}"
+        yield from distinct_axes(self.axes, node.inputs[0])
+        yield from in_compute_dtype(node.inputs[0])
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         [x] = inputs
@@ -150,8 +161,15 @@ def _scaled(x: Value, exponent: Value) -> Value:
 class CumSum(Linear):
     axis: int
 
+    saved_as = SavedAs("running sum", {"axis": Field("axis")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[0].type
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 1)
+        yield from distinct_axes([self.axis], node.inputs[0])
+        yield from in_compute_dtype(node.inputs[0])
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.cumsum(inputs[0], self.axis, inputs[0].dtype)

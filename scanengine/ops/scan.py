@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scanengine._locks import cached_property
-from scanengine.graph.dtypes import INDEX
-from scanengine.graph.node import Node, Op, Scope, TensorType, Value, scalars_in
+from scanengine.graph.dtypes import BOOL, INDEX
+from scanengine.graph.node import Node, Op, Scope, TensorType, Value, scalars_in, varies
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder, Rule
+from scanengine.graph.saving import SIZE, VALUE, Field, SavedAs, Struct, optional, tuple_of
 from scanengine.graph.sizes import Shape, Size
 from scanengine.graph.tracing import MEMBERS
+from scanengine.graph.validity import Problems, same_type
 from scanengine.graph.walk import block
 from scanengine.ops.leaves import Parameter, parameter, step_parameter
 from scanengine.ops.movement import assume
@@ -41,6 +43,18 @@ class Stack(NamedTuple):
     value: Value
     is_residual: bool = False
     """Whether the backward loop should read this result, and not compute the value again."""
+
+
+_CARRY = Struct(
+    Carry,
+    {
+        "current": Field("current", VALUE),
+        "initial": Field("initial", VALUE),
+        "next": Field("next", VALUE),
+    },
+)
+_SEQUENCE = Struct(ScanSequence, {"row": Field("row", VALUE), "source": Field("source", VALUE)})
+_STACK = Struct(Stack, {"value": Field("value", VALUE), "residual": Field("is_residual")})
 
 
 class Results(NamedTuple):
@@ -79,6 +93,27 @@ class Scan(Op):
     """Whether its steps are the members of a `vmap`: see Note [Members] in ``passes/vectorise``."""
     owes_residuals: bool = True
     """Whether `run` has yet to add what a gradient would read. Passes come later, and owe none."""
+
+    saved_as = SavedAs(
+        "scan",
+        {
+            "step": Field("step", VALUE),
+            "length": Field("length", SIZE),
+            "carries": Field("carries", tuple_of(_CARRY)),
+            "sequences": Field("sequences", tuple_of(_SEQUENCE)),
+            "stacks": Field("stacks", tuple_of(_STACK)),
+            "stop": Field("stop", optional(VALUE)),
+            "reverse": Field("reverse"),
+            "name": Field("name"),
+            "truncate": Field("truncate"),
+            "checkpoint": Field("checkpoint"),
+            "may stack": Field("may_stack"),
+            "gradient": Field("is_gradient"),
+            "batch": Field("is_batch", default=False),
+        },
+        lambda **fields: Scan(**fields, owes_residuals=False),
+        unsaved=("owes_residuals",),
+    )
 
     @cached_property
     def scope(self) -> Scope:
@@ -152,6 +187,37 @@ class Scan(Op):
         finals = [carry.current.type for carry in self.carries]
         stacked = [TensorType(stack.value.dtype, (self.length, *stack.value.shape)) for stack in self.stacks]
         return [*finals, *stacked, TensorType(INDEX, ())]
+
+    def problems(self, node: Node) -> Problems:
+        yield from self._scope_problems(node)
+        yield from same_type("the step", self.step.type, TensorType(INDEX, ()))
+        for carry in self.carries:
+            yield from same_type("the initial value of a carry", carry.initial.type, carry.current.type)
+            yield from same_type("the next value of a carry", carry.next.type, carry.current.type)
+        for sequence in self.sequences:
+            rows = TensorType(sequence.row.dtype, (self.length, *sequence.row.shape))
+            yield from same_type("a sequence", sequence.source.type, rows)
+        if self.stop is not None:
+            yield from same_type("the stop", self.stop.type, TensorType(BOOL, ()))
+            if self.reverse:
+                yield "a reversed loop has a stop"
+
+    def _scope_problems(self, node: Node) -> Problems:
+        parameters = set(self.parameters())
+        if len(parameters) != len(self.parameters()):
+            yield "a parameter is listed twice"
+        if not all(isinstance(x.op, Parameter) and x.op.scope is self.scope for x in parameters):
+            yield "a parameter does not belong to it"
+        for x in self.reads:
+            if isinstance(x.op, Parameter) and x.op.scope is self.scope and x not in parameters:
+                yield f"its step reads {x!r}, a parameter that it does not have"
+        if any(map(self.owns, node.operands)):
+            yield "its length, an initial value or a sequence depends on its own steps"
+        if any(outer.serial >= self.scope.serial for outer in node.scopes):
+            yield "its scope is older than that of a loop around it"
+        for x in (*parameters, *(each.next for each in self.carries), *(each.value for each in self.stacks)):
+            if varies(x.shape, self.scope):
+                yield f"the shape of {x!r} varies by step"
 
     def finish(self, node: Node) -> None:
         if self.stop is not None:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scanengine.graph.node import Array, Node, TensorType, Value, apply
+from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size, total
+from scanengine.graph.validity import Problems, SizesDisagree, distinct_axes, same_type, takes
 from scanengine.ops.elementwise import common_shape
 from scanengine.ops.movement import Linear, assume, spread, zeros_like
 
@@ -57,8 +59,14 @@ def along(shape: Shape, axis: int, span: Span) -> Window:
 
 @dataclass(frozen=True)
 class Slice(Linear):
+    saved_as = SavedAs("slice")
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, sizes[1::3])
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 1, 3 * node.inputs[0].ndim)
+        yield from _window_problems(node)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.asarray(inputs[0][_python_slices(sizes)])
@@ -77,6 +85,13 @@ class Slice(Linear):
         return {0: axis} if _is_whole_along(result, axis) else None
 
 
+def _window_problems(node: Node) -> Problems:
+    for (start, length, step), size in zip(window_of(node), node.inputs[0].shape, strict=True):
+        ends = (start, start + (length - 1) * step) if isinstance(length, int) and length > 0 else ()
+        if any(isinstance(room, int) and room < 0 for at in ends for room in (at, size - 1 - at)):
+            yield SizesDisagree(f"{length} positions from {start} by {step} leave an axis of {size}")
+
+
 def _is_whole_along(result: Value, axis: int) -> bool:
     return window_of(result.node)[axis] == Span(0, result.inputs[0].shape[axis])
 
@@ -87,8 +102,16 @@ class SetSlice(Linear):
 
     adds: bool
 
+    saved_as = SavedAs("set slice", {"adds": Field("adds")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         return inputs[0].type
+
+    def problems(self, node: Node) -> Problems:
+        yield from takes(node, 2, 3 * node.inputs[0].ndim)
+        base, part = node.inputs
+        yield from same_type("the part", part.type, Slice().infer(node.sizes, base))
+        yield from _window_problems(node)
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         result, key = inputs[0].copy(), _python_slices(sizes)
@@ -115,10 +138,19 @@ class SetSlice(Linear):
 class Concat(Linear):
     axis: int
 
+    saved_as = SavedAs("concat", {"axis": Field("axis")})
+
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
         before = common_shape([x.shape[: self.axis] for x in inputs])
         after = common_shape([x.shape[self.axis + 1 :] for x in inputs])
         return TensorType(inputs[0].dtype, (*before, total(x.shape[self.axis] for x in inputs), *after))
+
+    def problems(self, node: Node) -> Problems:
+        [result] = node.outputs
+        for x in node.inputs:
+            yield from distinct_axes([self.axis], x)
+            shape = (*result.shape[: self.axis], x.shape[self.axis], *result.shape[self.axis + 1 :])
+            yield from same_type("a part", x.type, TensorType(result.dtype, shape))
 
     def evaluate(self, sizes: tuple[int, ...], *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)

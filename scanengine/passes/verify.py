@@ -10,11 +10,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from scanengine.graph.node import Node, Value, scalars_in
+from scanengine.graph.validity import SizesDisagree, same_type
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.annotations import Annotation
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.leaves import Input, Parameter
-from scanengine.passes.typing_rules import SizesDisagree, rule_of, same_type
 
 SWITCH = "_SCANENGINE_VERIFY"
 
@@ -49,8 +49,7 @@ def verify(
 
     for node in nodes:
         refuse_any(_structure(node, is_written), node)
-        rule = rule_of(node.op)
-        refuse_any(rule(node) if rule else ["its op has no rule in passes/typing_rules.py"], node)
+        refuse_any(node.op.problems(node), node)
     for node in ancestors(roots):
         if isinstance(node.op, Parameter):
             refuse_any(["it has escaped its loop"], node)

@@ -1,30 +1,18 @@
 """Every primitive and scalar function has a meaning, a gradient, and code for each device."""
 
-import dataclasses
-import importlib
-import pkgutil
-
 import numpy as np
 import pytest
 
 import scanengine as se
-import scanengine.ops
 import scanengine.tensor as T
-from scanengine.graph.node import Op
 from scanengine.graph.walk import ancestors
+from scanengine.ops.catalogue import all_ops
 from scanengine.ops.control import Guard
 from scanengine.ops.elementwise import elementwise
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 INTEGER_ONLY = {"and", "or", "xor", "invert", "left_shift", "right_shift"}
 FLOATS = [0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 1e-3, 7, 100, -100, np.inf, -np.inf, np.nan]
-
-
-def all_ops():
-    for module in pkgutil.iter_modules(scanengine.ops.__path__, "scanengine.ops."):
-        for item in vars(importlib.import_module(module.name)).values():
-            if isinstance(item, type) and issubclass(item, Op) and dataclasses.is_dataclass(item):
-                yield item
 
 
 def test_one_program_with_every_primitive_and_its_gradient_matches_the_reference(compiled_device):

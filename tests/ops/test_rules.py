@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from scanengine.graph.node import Node, Op, Value
 from scanengine.ops import linalg, order
 from scanengine.ops.allreduce import all_sum
 from scanengine.ops.annotations import Annotation
+from scanengine.ops.catalogue import all_ops
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.elementwise import elementwise
 from scanengine.ops.gather import gather, scatter
@@ -22,7 +24,6 @@ from scanengine.ops.reduce import cumsum_along, reduce
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Span, concatenate, set_slice, take_slice
 from tests.numeric import assert_close
-from tests.ops.test_primitives import all_ops
 
 LEAVES = {Constant, FromSize, Input, Iota, Lanes, Parameter, Undefined}
 CONTROL = {Cond, Guard, Scan}
@@ -124,6 +125,13 @@ def test_no_op_lacks_a_rule_or_a_sample(kind):
 def test_every_op_has_a_lowering(compiled_device):
     results = [x for name in SAMPLES for x in sample(name)[0].node.outputs]
     assert_close(computed(results, compiled_device), computed(results), 1e-12)
+
+
+@each_sample
+def test_an_op_is_the_same_after_pickling(name):
+    result, _ = sample(name)
+    again = pickle.loads(pickle.dumps(T.TensorVariable(result)))._value
+    assert (again.op, again.node.sizes, again.type) == (result.op, result.node.sizes, result.type)
 
 
 @each_sample

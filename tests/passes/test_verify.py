@@ -13,6 +13,7 @@ import scanengine.tensor as T
 from scanengine.graph.node import Op, Scope, apply
 from scanengine.graph.rebuild import rebuild
 from scanengine.ops.annotations import alias
+from scanengine.ops.catalogue import all_ops
 from scanengine.ops.control import Cond
 from scanengine.ops.elementwise import Elementwise, add, cast
 from scanengine.ops.gather import Gather, Scatter
@@ -23,9 +24,7 @@ from scanengine.ops.reduce import Reduce, reduce
 from scanengine.ops.scan import Scan, Stack
 from scanengine.ops.slices import Concat, SetSlice, Slice, take_rows
 from scanengine.passes import pipeline, verify
-from scanengine.passes.typing_rules import rule_of
 from scanengine.passes.verify import InvalidGraph
-from tests.ops.test_primitives import all_ops
 
 F64 = np.dtype("float64")
 
@@ -157,7 +156,7 @@ def test_the_graph_as_written_is_verified_only_with_the_switch_on(monkeypatch):
 
 
 def test_every_op_has_a_rule():
-    assert [kind for kind in all_ops() if not rule_of(kind.__new__(kind))] == []
+    assert [kind for kind in all_ops() if kind.problems is Op.problems] == []
 
 
 @pytest.mark.skipif(os.environ.get(verify.SWITCH) == "0", reason="the verifier was turned off")

@@ -3,6 +3,7 @@ import dataclasses
 import gzip
 import pickle
 import pickletools
+import tomllib
 from collections import namedtuple
 from pathlib import Path
 
@@ -11,18 +12,20 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.graph.saving import Field, Struct
 from scanengine.graph.sizes import FORMULAS
 from scanengine.graph.walk import ancestors
+from scanengine.ops import scan
+from scanengine.ops.catalogue import all_ops
 from scanengine.ops.control import Guard
 from scanengine.ops.reduce import COMBINERS
 from scanengine.ops.scalar_functions import FUNCTIONS
 from scanengine.ops.scan import Scan
 from scanengine.runtime import pickling
 from scanengine.runtime.pickling import schema
-from scanengine.runtime.pickling.structs import Field, Struct
 from scanengine.shapecheck.faults import Code
 from tests.numeric import assert_same, breadth_device  # noqa: F401
-from tests.ops.test_primitives import all_ops
+from tests.ops import test_rules
 
 X = np.arange(8.0).reshape(4, 2) / 8
 
@@ -91,7 +94,7 @@ def saved(name):
     return pickle.loads(gzip.decompress(Path(__file__).with_name(f"{name}.pickle.gz").read_bytes()))
 
 
-@pytest.mark.parametrize("name", ["version-1", "version-2"])
+@pytest.mark.parametrize("name", ["version-1", "version-2", "version-3"])
 def test_an_old_file_of_the_sample_still_opens(name, device):
     """The first is from before the sample had a sum over ranks."""
     f, w, stream = saved(name)
@@ -102,12 +105,16 @@ def test_an_old_file_of_the_sample_still_opens(name, device):
         f(X, 3)
 
 
-@pytest.mark.parametrize("name", ["version-1-variables", "version-2-variables"])
+@pytest.mark.parametrize("name", ["version-1-variables", "version-2-variables", "version-3-variables"])
 def test_an_old_file_of_variables_can_still_be_differentiated(name, device):
     def results(x, tenth, costs):
         return se.function([x], [tenth * x, *costs, *(se.grad(cost, x) for cost in costs)])(X)
 
     assert_same(results(*saved(name)), results(*variables()))
+
+
+def test_an_old_file_of_linear_algebra_still_opens():
+    assert_same(saved("version-3-linear-algebra")(X), linear_algebra()(X))
 
 
 @pytest.mark.parametrize("name", ["version-1", "version-2"])
@@ -130,15 +137,25 @@ def test_the_custom_derivatives_of_an_old_file_keep_their_rules():
         se.grad(slope.sum(), w)
 
 
-def test_every_op_has_a_tag_in_the_format_and_a_place_in_the_sample():
+def test_every_op_has_a_tag_of_its_own_and_a_place_in_a_sample():
     tagged = {struct.kind for struct in schema.OPS.values()}
     assert set(all_ops()) - {Guard} == tagged
     roots = (*sample()[0]._written.roots, *linear_algebra()._written.roots)
+    roots += tuple(test_rules.sample(name)[0] for name in test_rules.SAMPLES)
     assert {type(node.op) for node in ancestors(roots, bodies=True)} == tagged
 
 
+@pytest.mark.parametrize(("table", "section"), [(schema.OPS, "ops"), (schema.RECORDS, "records")])
+def test_released_tags_and_fields_are_kept(table, section):
+    released = tomllib.loads(Path(__file__).with_name("tags.toml").read_text())[section]
+    assert set(table) == set(released)
+    for tag, fields in released.items():
+        assert list(table[tag].fields)[: len(fields)] == fields
+        assert not any(field.is_required for field in list(table[tag].fields.values())[len(fields) :])
+
+
 def test_no_attribute_is_left_out_by_accident():
-    parts = [x for x in vars(schema).values() if isinstance(x, Struct)]
+    parts = [x for x in vars(scan).values() if isinstance(x, Struct)]
     for struct in (*schema.OPS.values(), *schema.RECORDS.values(), *parts):
         attributes = {*getattr(struct.kind, "_fields", ())}
         if dataclasses.is_dataclass(struct.kind):

@@ -4,11 +4,11 @@ Each node, size and origin is one record: a call of `load` on a version, a kind 
 data, which names no class of the engine. Records refer to one another, and pickle's own memo keeps
 what they share. A graph lists its records oldest first, so nothing recurses however deep it is.
 
-The format is the path of `load`, the tags in `schema`, and the names of scalar functions,
-reductions, formulas and error codes.
+The format is the path of `load`, the tags in `schema` and in each op's `saved_as`, and the names of
+scalar functions, reductions, formulas and error codes.
 
-- To rename a class or an attribute, change it in its row of `schema`, and keep the tags.
-- To add an op, add a row. To add a field, give it the default that older files should get.
+- To rename an attribute, change it in its `Field`, and keep the tags. No class's name is saved.
+- To add a field, give it the default that older files should get.
 - For any other change, raise `VERSION` and add a step to `migrations`.
 """
 
@@ -21,11 +21,11 @@ from typing import Any
 
 from scanengine._locks import new_lock
 from scanengine.graph.node import Value
+from scanengine.graph.saving import too_new
 from scanengine.graph.sizes import formulas_in
 from scanengine.graph.walk import ancestors
 from scanengine.runtime.pickling.migrations import migrate
 from scanengine.runtime.pickling.schema import KINDS, RECORDS, DefaultUpdate, Number, Variable
-from scanengine.runtime.pickling.structs import too_new
 from scanengine.runtime.traced import TracedProgram
 from scanengine.tensor._convert import number_in
 from scanengine.tensor._shared import storage_of

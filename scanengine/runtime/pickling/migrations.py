@@ -1,7 +1,7 @@
 """Bringing a record of an older format up to date, one version at a time.
 
 A step sees saved data, in which the records that it refers to have been loaded already. It spells out
-the tags of both versions, and takes none from `schema`, which moves on.
+the tags of both versions, and takes none from `schema` or the ops, which move on.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import Any
 
 from scanengine.graph.node import Value
 from scanengine.graph.origin import inherit
+from scanengine.graph.saving import VALUES, Fields
 from scanengine.ops.custom import CustomDerivative, clip_gradient, refuse_gradient, with_gradients
-from scanengine.runtime.pickling.structs import VALUES, Fields
 
 Record = tuple[str, Fields]
 

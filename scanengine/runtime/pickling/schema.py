@@ -1,28 +1,22 @@
-"""The tables of the pickle format. The keys are tags, which never change; the rest names today's code."""
+"""The tables of the pickle format. The keys are tags, which never change; the rest names today's code.
+
+Each op gives its own row, as `saved_as`.
+"""
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from scanengine.graph import sizes as algebra
-from scanengine.graph.dtypes import SIGNED, DType, named
+from scanengine.graph.dtypes import SIGNED, DType
 from scanengine.graph.node import Array, Node, Op, Scalar, Scope, TensorType, Value
 from scanengine.graph.origin import Frame, Origin, inherit
-from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
-from scanengine.ops import allreduce, control, elementwise, gather, leaves, movement, product, reduce, slices
-from scanengine.ops import annotations as notes
-from scanengine.ops.custom import CustomDerivative
-from scanengine.ops.linalg import LU, Cholesky, LogAbsDet, Solve, SolveTriangular
-from scanengine.ops.order import ArgSort, SearchSorted, TopK
-from scanengine.ops.scan import Carry, Scan, ScanSequence, Stack
-from scanengine.runtime.pickling.structs import (
+from scanengine.graph.saving import (
     DTYPE,
     RECORD,
-    SIZE,
     SIZES,
     VALUE,
     VALUES,
@@ -30,11 +24,15 @@ from scanengine.runtime.pickling.structs import (
     Field,
     Fields,
     Refer,
+    SavedAs,
     Struct,
-    optional,
     too_new,
     tuple_of,
 )
+from scanengine.graph.sizes import Bounds, Dim, Formula, Shape
+from scanengine.ops import leaves
+from scanengine.ops.catalogue import all_ops
+from scanengine.ops.scan import Scan
 from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.faults import Code, Obligation
 from scanengine.tensor._convert import constant
@@ -49,107 +47,25 @@ def _input(dtype: DType, shape: Shape, array: Array | None) -> Op:
     return leaves.Input(TensorType(dtype, shape), storage)
 
 
-def _constant(array: Array) -> Op:
-    return leaves.constant(array, named(array.dtype.name)).op
-
-
-CARRY = Struct(
-    Carry,
+_INPUT = SavedAs(
+    "input",
     {
-        "current": Field("current", VALUE),
-        "initial": Field("initial", VALUE),
-        "next": Field("next", VALUE),
+        "dtype": Field("dtype", DTYPE, get=lambda op: op.type.dtype),
+        "shape": Field("shape", SIZES, get=lambda op: op.type.shape),
+        "array": Field("array", get=lambda op: op.storage and op.storage.on_host()),
     },
+    _input,
+    unsaved=("type", "storage"),
 )
-SEQUENCE = Struct(ScanSequence, {"row": Field("row", VALUE), "source": Field("source", VALUE)})
-STACK = Struct(Stack, {"value": Field("value", VALUE), "residual": Field("is_residual")})
-
-OPS: dict[str, Struct] = {
-    "all sum": Struct(allreduce.Allreduce, {}),
-    "annotation": Struct(notes.Annotation, {}),
-    "argsort": Struct(ArgSort, {}),
-    "assume": Struct(movement.Assume, {}),
-    "broadcast": Struct(movement.Broadcast, {}),
-    "cholesky": Struct(Cholesky, {}),
-    "clamped": Struct(notes.Clamped, {"written": Field("written")}),
-    "concat": Struct(slices.Concat, {"axis": Field("axis")}),
-    "cond": Struct(control.Cond, {}),
-    "constant": Struct(leaves.Constant, {"array": Field("array")}, _constant, unsaved=("key",)),
-    "custom derivative": Struct(
-        CustomDerivative,
-        {
-            "results": Field("results", VALUES),
-            "cotangents": Field("cotangents", VALUES),
-            "rule": Field("rule", tuple_of(optional(VALUE))),
-            "has tangent": Field("has_tangent"),
-            "refusal": Field("refusal"),
-        },
-    ),
-    "elementwise": Struct(
-        elementwise.Elementwise,
-        {"function": Field("function"), "dtype": Field("dtype", DTYPE), "relaxed": Field("is_relaxed")},
-    ),
-    "from size": Struct(leaves.FromSize, {}),
-    "gather": Struct(gather.Gather, {"axis": Field("axis")}),
-    "input": Struct(
-        leaves.Input,
-        {
-            "dtype": Field("dtype", DTYPE, get=lambda op: op.type.dtype),
-            "shape": Field("shape", SIZES, get=lambda op: op.type.shape),
-            "array": Field("array", get=lambda op: op.storage and op.storage.on_host()),
-        },
-        _input,
-        unsaved=("type", "storage"),
-    ),
-    "iota": Struct(leaves.Iota, {}),
-    "lanes": Struct(leaves.Lanes, {}),
-    "undefined": Struct(leaves.Undefined, {"dtype": Field("dtype", DTYPE)}),
-    "log abs det": Struct(LogAbsDet, {}),
-    "lu": Struct(LU, {}),
-    "matmul": Struct(product.MatMul, {}, unsaved=("is_hoisted", "sums_steps")),
-    "parameter": Struct(leaves.Parameter, {"scope": Field("scope", RECORD), "dtype": Field("dtype", DTYPE)}),
-    "reduce": Struct(reduce.Reduce, {"kind": Field("kind"), "axes": Field("axes")}),
-    "require": Struct(notes.Require, {"obligation": Field("obligation", RECORD)}),
-    "reshape": Struct(movement.Reshape, {}),
-    "running sum": Struct(reduce.CumSum, {"axis": Field("axis")}),
-    "scan": Struct(
-        Scan,
-        {
-            "step": Field("step", VALUE),
-            "length": Field("length", SIZE),
-            "carries": Field("carries", tuple_of(CARRY)),
-            "sequences": Field("sequences", tuple_of(SEQUENCE)),
-            "stacks": Field("stacks", tuple_of(STACK)),
-            "stop": Field("stop", optional(VALUE)),
-            "reverse": Field("reverse"),
-            "name": Field("name"),
-            "truncate": Field("truncate"),
-            "checkpoint": Field("checkpoint"),
-            "may stack": Field("may_stack"),
-            "gradient": Field("is_gradient"),
-            "batch": Field("is_batch", default=False),
-        },
-        functools.partial(Scan, owes_residuals=False),
-        unsaved=("owes_residuals",),
-    ),
-    "scatter": Struct(
-        gather.Scatter, {"axis": Field("axis"), "adds": Field("adds"), "gradient": Field("is_gradient")}
-    ),
-    "searchsorted": Struct(SearchSorted, {"counts equal": Field("counts_equal")}),
-    "set slice": Struct(slices.SetSlice, {"adds": Field("adds")}),
-    "slice": Struct(slices.Slice, {}),
-    "solve": Struct(Solve, {"transposed": Field("transposed")}),
-    "solve triangular": Struct(SolveTriangular, {"transposed": Field("transposed")}),
-    "stop gradient": Struct(notes.StopGradient, {}),
-    "top k": Struct(TopK, {}),
-    "transpose": Struct(movement.Transpose, {"axes": Field("axes")}),
-}
+_SAVED_AS = {kind: vars(kind)["saved_as"] for kind in all_ops() if "saved_as" in vars(kind)}
+"""An op that only inherits a tag would come back as its base, so it has none."""
+_SAVED_AS[leaves.Input] = _INPUT
+OPS: dict[str, Struct] = {saved.tag: saved.struct(kind) for kind, saved in _SAVED_AS.items()}
 """Every op that a program as written can hold."""
-_OP_TAGS = {struct.kind: tag for tag, struct in OPS.items()}
 
 
 def _write_op(op: Op, refer: Refer) -> tuple[str, Fields]:
-    tag = _OP_TAGS[type(op)]
+    tag = _SAVED_AS[type(op)].tag
     return tag, OPS[tag].write(op, refer)
 
 

@@ -1,11 +1,14 @@
-"""What the schema is written in: tagged fields, and a codec for each kind of content."""
+"""What the pickle format is written in: tagged fields, and a codec for each kind of content.
+
+``runtime/pickling`` writes and reads the files.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from scanengine.graph import sizes as algebra
 from scanengine.graph.dtypes import named
@@ -76,6 +79,10 @@ class Field:
     get: Callable[[Any], Any] | None = None
     """Finds the content, where it is not that attribute."""
 
+    @property
+    def is_required(self) -> bool:
+        return self.default is _REQUIRED
+
 
 @dataclass(frozen=True)
 class Struct:
@@ -99,10 +106,22 @@ class Struct:
             raise too_new(f"a field {tag!r}")
         contents = {}
         for tag, field in self.fields.items():
-            if tag not in saved and field.default is _REQUIRED:
+            if tag not in saved and field.is_required:
                 raise ValueError(f"this pickle is damaged: a {self.kind.__name__} lacks the field {tag!r}")
             contents[field.keyword] = field.codec.read(saved[tag]) if tag in saved else field.default
         return (self.make or self.kind)(**contents)
+
+
+class SavedAs(NamedTuple):
+    """How an op is saved: its tag, and the rest of its `Struct`. Once released, no tag may change."""
+
+    tag: str
+    fields: Mapping[str, Field] = {}
+    make: Callable[..., Any] | None = None
+    unsaved: tuple[str, ...] = ()
+
+    def struct(self, kind: type) -> Struct:
+        return Struct(kind, self.fields, self.make, self.unsaved)
 
 
 def too_new(what: str) -> ValueError:

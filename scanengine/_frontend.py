@@ -30,7 +30,7 @@ from scanengine.shapecheck.obligations import Checks
 from scanengine.shapecheck.render import Mark, Report, render
 from scanengine.shapecheck.source import Expression
 from scanengine.tensor import TensorVariable
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 
 __all__ = [
     "DTYPES",
@@ -54,9 +54,9 @@ __all__ = [
     "imported",
     "inherit",
     "is_library",
-    "nests",
     "new_lock",
     "on_stream",
+    "pytrees",
     "report",
     "require",
     "result_shapes",
@@ -69,7 +69,7 @@ __all__ = [
 
 class Trace(NamedTuple):
     function: Function
-    of_results: nests.Structure | None
+    of_results: pytrees.Structure | None
     may_expire: bool
     """Whether it read a module, whose next change would make another trace."""
 

@@ -14,6 +14,7 @@ from unittest import mock
 
 import scanengine as se
 from scanengine.cpu import backend
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.origin import current_origin
 from scanengine.graph.sizes import product
 from scanengine.lowering import make_kernel
@@ -21,7 +22,6 @@ from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Assign, If, Loop, MatmulCall, Pack, Reserve
 from scanengine.lowering.views import Buffer, Role, Variable, of_size
-from scanengine.ops.leaves import INDEX
 from scanengine.runtime.jit import Jitted
 
 

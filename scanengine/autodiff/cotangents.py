@@ -25,7 +25,7 @@ Update = Callable[[Value], Value]
 """Adds a sparse term to a total, in the total's dtype."""
 
 
-class Term(NamedTuple):
+class CotangentTerm(NamedTuple):
     part: Value | Update
     path: Path = ()
     """Where it may be computed. Elsewhere it counts as zero."""
@@ -37,12 +37,14 @@ class Cotangent:
         self._flags = flags
         self.start = start
         """A running total that the terms are added to. It may be of a wider dtype."""
-        self.terms: list[Term] = []
+        self.terms: list[CotangentTerm] = []
         self.live: list[Path] = []
         """See Note [Live terms]."""
 
     def add(self, part: Value | Update, path: Path = (), live: Iterable[Path] | None = None) -> None:
-        self.terms.append(Term(assume(part, self._of.shape) if isinstance(part, Value) else part, path))
+        self.terms.append(
+            CotangentTerm(assume(part, self._of.shape) if isinstance(part, Value) else part, path)
+        )
         self.live += [path] if live is None else live
 
     def restart(self, total: Value, path: Path, live: Iterable[Path]) -> None:

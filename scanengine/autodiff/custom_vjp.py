@@ -16,7 +16,7 @@ from scanengine.ops.leaves import constant
 from scanengine.ops.movement import assume
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import as_tensor, converted, operand
 from scanengine.tensor._shared import storage_of
 from scanengine.tensor._variable import TensorVariable
@@ -58,7 +58,7 @@ class CustomVJP(Transformed):
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
         """``forward(*args)`` returns ``(result, residuals)``, and ``backward(residuals, cotangent)`` a tuple.
 
-        The tuple has a cotangent for each argument, with its nest and shapes, or None for zeros.
+        The tuple has a cotangent for each argument, with its pytree and shapes, or None for zeros.
         """
         if not (callable(forward) and callable(backward)):
             raise TypeError(f"defvjp takes two functions, not {forward!r} and {backward!r}")
@@ -69,7 +69,7 @@ class CustomVJP(Transformed):
             raise TypeError(f"{self._name} has no rules yet; give them with defvjp(forward, backward)")
         args = self._by_position(args, kwargs)
         static = [args[at] for at in self._static]
-        leaves, structure = nests.flatten(tuple(x for at, x in enumerate(args) if at not in self._static))
+        leaves, structure = pytrees.flatten(tuple(x for at, x in enumerate(args) if at not in self._static))
         outer = [call for call in _tracing.get() if call.function is self]
         if outer and _are_same([*outer[-1].leaves, *outer[-1].static], [*leaves, *static]):
             return outer[-1].results
@@ -78,22 +78,22 @@ class CustomVJP(Transformed):
         paths = [
             path
             for child, name in zip(structure.children, names, strict=True)
-            for path in nests.paths(child, name)
+            for path in pytrees.paths(child, name)
         ]
         variables = list(map(own_variable, leaves, paths))
-        passed = list(nests.unflatten(structure, variables))
+        passed = list(pytrees.unflatten(structure, variables))
         for at, x in zip(self._static, static, strict=True):
             passed.insert(at, x)
         began = watermark()
-        results, of_results = nests.flatten(self._fn(*passed))
+        results, of_results = pytrees.flatten(self._fn(*passed))
         values, arguments = [as_tensor(x)._value for x in results], [x._value for x in variables]
         if len(outer) == _DEEPEST:
             reason = f"the rules of {self._name} call it again, which allows {_DEEPEST} orders of derivative"
             outputs = [refuse_gradient(x, arguments, reason) for x in values]
         else:
-            call = _Call(self, passed, variables, paths, structure, of_results, began)
+            call = _Application(self, passed, variables, paths, structure, of_results, began)
             outputs = call.with_rules(values) if values else []
-        return nests.unflatten(of_results, map(TensorVariable, outputs))
+        return pytrees.unflatten(of_results, map(TensorVariable, outputs))
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
@@ -114,13 +114,13 @@ def _are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
 
 
-class _Call(NamedTuple):
+class _Application(NamedTuple):
     function: CustomVJP
     passed: Sequence[Any]
     variables: Sequence[TensorVariable]
     paths: Sequence[str]
-    of_arguments: nests.Structure
-    of_results: nests.Structure | None
+    of_arguments: pytrees.Structure
+    of_results: pytrees.Structure | None
     began: int
 
     def with_rules(self, values: Sequence[Value]) -> list[Value]:
@@ -129,7 +129,9 @@ class _Call(NamedTuple):
         forward, backward = function._rules
         static = [self.passed[at] for at in function._static]
         results, cotangents = placeholders(scope, values), placeholders(scope, values)
-        own, given = (nests.unflatten(self.of_results, map(TensorVariable, x)) for x in (results, cotangents))
+        own, given = (
+            pytrees.unflatten(self.of_results, map(TensorVariable, x)) for x in (results, cotangents)
+        )
         with _within(_Tracing(function, self.variables, static, own)):
             again, residuals = self._forward(forward(*self.passed), values)
             rule = self._backward(backward(*static, residuals, given))
@@ -153,11 +155,13 @@ class _Call(NamedTuple):
     def _forward(self, returned: Any, values: Sequence[Value]) -> tuple[list[Value], Any]:
         title = f"the forward rule of {self.function._name}"
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
-            raise TypeError(f"{title} must return a pair (result, residuals), not {nests.outline(returned)}")
-        if (leaves := nests.leaves_like(self.of_results, returned[0])) is None:
-            wanted = nests.outline(nests.unflatten(self.of_results, values))
             raise TypeError(
-                f"{title} returned {nests.outline(returned[0])}, but the function returns {wanted}"
+                f"{title} must return a pair (result, residuals), not {pytrees.outline(returned)}"
+            )
+        if (leaves := pytrees.leaves_like(self.of_results, returned[0])) is None:
+            wanted = pytrees.outline(pytrees.unflatten(self.of_results, values))
+            raise TypeError(
+                f"{title} returned {pytrees.outline(returned[0])}, but the function returns {wanted}"
             )
         return [
             _conformed(f"the result of {title}", *pair) for pair in zip(leaves, values, strict=True)
@@ -166,13 +170,13 @@ class _Call(NamedTuple):
     def _backward(self, returned: Any) -> list[Value | None]:
         title = f"the backward rule of {self.function._name}"
         leaves = (
-            nests.spread_prefix(returned, self.of_arguments) if isinstance(returned, tuple | list) else None
+            pytrees.spread_prefix(returned, self.of_arguments) if isinstance(returned, tuple | list) else None
         )
-        if leaves is None or len(nests.flatten(returned)[0]) != sum(x is not None for x in leaves):
-            wanted = nests.outline(nests.unflatten(self.of_arguments, self.variables))
+        if leaves is None or len(pytrees.flatten(returned)[0]) != sum(x is not None for x in leaves):
+            wanted = pytrees.outline(pytrees.unflatten(self.of_arguments, self.variables))
             raise TypeError(
                 f"{title} must return a tuple with a cotangent or None for each argument, "
-                f"as in {wanted}, but returned {nests.outline(returned)}"
+                f"as in {wanted}, but returned {pytrees.outline(returned)}"
             )
         return [
             None

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from scanengine.autodiff.gradients import gradients_of
 from scanengine.autodiff.transformed import Transformed, own_variable
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import TensorLike, as_tensor
 from scanengine.tensor._variable import TensorVariable
 
@@ -31,7 +31,7 @@ class _Gradient(Transformed):
         positions, names, passed = [at % len(args) for at in self._argnums], self._names(args), list(args)
         for at in set(positions):
             passed[at] = self._independent(args[at], names[at])
-        with nests.suggesting_arrays([args[at] for at in positions]):
+        with pytrees.suggesting_arrays([args[at] for at in positions]):
             value, aux = self._split(self._fn(*passed, **kwargs))
         slopes = gradients_of(value, tuple(passed[at] for at in positions), disconnected_inputs="ignore")
         slopes = slopes[0] if self._is_one else slopes
@@ -41,22 +41,22 @@ class _Gradient(Transformed):
 
     def _independent(self, argument: Any, name: str) -> Any:
         """With variables of its own, so that what `fn` closes over does not depend on it."""
-        leaves, structure = nests.flatten(argument)
-        variables = list(map(own_variable, leaves, paths := nests.paths(structure, name)))
+        leaves, structure = pytrees.flatten(argument)
+        variables = list(map(own_variable, leaves, paths := pytrees.paths(structure, name)))
         for variable, path in zip(variables, paths, strict=True):
             if not variable._value.is_float:
                 raise TypeError(f"{self._title} needs floats, but `{path}` is {variable.dtype}; cast it")
-        return nests.unflatten(structure, variables)
+        return pytrees.unflatten(structure, variables)
 
     def _split(self, returned: Any) -> tuple[TensorVariable, Any]:
         if self._has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise TypeError(
-                f"with has_aux=True, fn must return a pair (cost, aux), not {nests.outline(returned)}"
+                f"with has_aux=True, fn must return a pair (cost, aux), not {pytrees.outline(returned)}"
             )
         cost, aux = returned if self._has_aux else (returned, None)
-        if nests.flatten(cost)[1] is not None:
+        if pytrees.flatten(cost)[1] is not None:
             hint = "" if self._has_aux else "; to return more beside it, pass has_aux=True"
-            raise TypeError(f"the function must return a scalar cost, not {nests.outline(cost)}{hint}")
+            raise TypeError(f"the function must return a scalar cost, not {pytrees.outline(cost)}{hint}")
         if not (cost := as_tensor(cost))._value.is_float:
             raise TypeError(f"the cost must be a float, not {cost.dtype}")
         return cost, aux
@@ -95,11 +95,11 @@ def grad(  # type: ignore[misc]
 ) -> Any:
     """The gradient of a scalar variable, or the function that gives the gradient of a function.
 
-    ``grad(cost, wrt)`` has the nest of `wrt`. Nothing flows back from `consider_constant`, nor through
+    ``grad(cost, wrt)`` has the pytree of `wrt`. Nothing flows back from `consider_constant`, nor through
     integers. `known_grads` gives the gradients of further variables, with or without a cost.
 
     ``grad(fn, argnums=0, has_aux=False)`` differentiates by the positional arguments `argnums`, which are
-    nests of floats. Those that `fn` does not use get zeros, and what it closes over is held fixed.
+    pytrees of floats. Those that `fn` does not use get zeros, and what it closes over is held fixed.
     With `has_aux`, `fn` returns ``(cost, aux)`` and the result is ``(gradient, aux)``.
 
     Raises
@@ -122,7 +122,7 @@ def grad(  # type: ignore[misc]
         raise TypeError("consider_constant and known_grads are for grad(cost, wrt), and not for a function")
     if wrt is not None and argnums is not None:
         raise TypeError("grad(fn) got argnums twice")
-    if any(isinstance(x, TensorVariable) for x in nests.flatten(wrt)[0]):
+    if any(isinstance(x, TensorVariable) for x in pytrees.flatten(wrt)[0]):
         raise TypeError(
             "grad of a function takes argnums, not variables; write grad(fn)(x) or grad(fn(x), x)"
         )

@@ -18,7 +18,7 @@ from scanengine.ops.elementwise import add, cast
 from scanengine.ops.movement import assume, full
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import TensorLike, as_tensor, converted, occurrences, to_dtype, to_value
 from scanengine.tensor._variable import TensorVariable
 
@@ -28,8 +28,8 @@ def _as_nest(given: Any) -> Any:
 
 
 def variables_in(given: Any, what: str) -> list[TensorVariable]:
-    """The leaves of a nest of variables."""
-    items: list[Any] = [None] if given is None else nests.flatten(_as_nest(given))[0]
+    """The leaves of a pytree of variables."""
+    items: list[Any] = [None] if given is None else pytrees.flatten(_as_nest(given))[0]
     for item in items:
         if not isinstance(item, TensorVariable):
             raise TypeError(f"{what} must be a variable or a list of them, but holds {type(item).__name__}")
@@ -37,15 +37,15 @@ def variables_in(given: Any, what: str) -> list[TensorVariable]:
 
 
 def like(given: Any, results: list[TensorVariable]) -> Any:
-    """`results` in the nest of `given`."""
-    return nests.unflatten(nests.flatten(_as_nest(given))[1], results)
+    """`results` in the pytree of `given`."""
+    return pytrees.unflatten(pytrees.flatten(_as_nest(given))[1], results)
 
 
 def zero_derivative(x: Value) -> Value:
     return full(x.shape, 0, x.dtype if x.is_float else to_dtype(None))
 
 
-class Request:
+class DerivativeRequest:
     """The variables that a derivative of `results` is asked for, checked to bear on them."""
 
     def __init__(
@@ -139,7 +139,7 @@ def gradients_of(
 ) -> Any:
     """`grad` of a variable."""
     seeds = _seeds(cost, known_grads or {})
-    request = Request([value for value, _ in seeds], wrt, consider_constant, disconnected_inputs, 4)
+    request = DerivativeRequest([value for value, _ in seeds], wrt, consider_constant, disconnected_inputs, 4)
     return request.answer(request.pulled_back(seeds), [value for pair in seeds for value in pair])
 
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scanengine.autodiff.gradients import Request, gradients_of, like, variables_in, zero_derivative
+from scanengine.autodiff.gradients import DerivativeRequest, gradients_of, like, variables_in, zero_derivative
 from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Node, Scope, Value
 from scanengine.graph.sizes import Size, less, product, total
@@ -23,7 +23,7 @@ from scanengine.ops.scan import Scan, Stack
 from scanengine.ops.slices import take_rows
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import as_tensor, converted
 from scanengine.tensor._variable import TensorVariable
 
@@ -51,7 +51,7 @@ def jacobian(
     if mode not in ("auto", "forward", "reverse"):
         raise ValueError(f"jacobian has no mode {mode!r}; use 'auto', 'forward' or 'reverse'")
     value = y._value
-    request = Request([value], wrt, consider_constant, disconnected_inputs)
+    request = DerivativeRequest([value], wrt, consider_constant, disconnected_inputs)
     find = {"auto": _by_the_cheaper, "forward": _by_columns, "reverse": _by_rows}[mode]
     return request.answer(find(request, value), [value])
 
@@ -61,14 +61,14 @@ def _one_hot(like: Value, position: Size) -> Value:
     return reshape(cast(is_chosen, like.dtype), like.shape)
 
 
-def _by_rows(request: Request, y: Value) -> list[Value]:
+def _by_rows(request: DerivativeRequest, y: Value) -> list[Value]:
     step = step_parameter(Scope())
     rows = request.pulled_back([(y, _one_hot(y, step.as_size()))])
     stacked = Scan(step, product(y.shape), stacks=tuple(map(Stack, rows)), name="jacobian").run().stacked
     return [reshape(each, y.shape + row.shape) for each, row in zip(stacked, rows, strict=True)]
 
 
-def _by_columns(request: Request, y: Value) -> list[Value]:
+def _by_columns(request: DerivativeRequest, y: Value) -> list[Value]:
     step = step_parameter(Scope())
     counts = [product(x.shape) for x in request.targets]
     starts = list(itertools.accumulate([0, *counts]))
@@ -82,7 +82,7 @@ def _by_columns(request: Request, y: Value) -> list[Value]:
     return [cast(reshape(part, y.shape + x.shape), zero_derivative(x).dtype) for part, x in pairs]
 
 
-def _by_the_cheaper(request: Request, y: Value) -> list[Value]:
+def _by_the_cheaper(request: DerivativeRequest, y: Value) -> list[Value]:
     """Sizes may be known only at run time, and then both modes are compiled."""
     is_cheaper = less(total(product(x.shape) for x in request.targets), product(y.shape))
     rows = _by_rows(request, y)
@@ -122,14 +122,14 @@ def hessian(
 
 
 def pushforward(y: Any, wrt: Any, tangents: Any, *, disconnected_inputs: str = "raise") -> Any:
-    """How `y`, a variable or a nest, changes as `wrt` moves along `tangents`: the Jacobian times them.
+    """How `y`, a variable or a pytree, changes as `wrt` moves along `tangents`: the Jacobian times them.
 
     >>> x = T.vector("x")
     >>> se.pushforward(x * x, x, T.ones_like(x)).eval({x: [2, 3]}).tolist()
     [4.0, 6.0]
     """
     results = [each._value for each in variables_in(y, "y")]
-    request = Request(results, wrt, None, disconnected_inputs)
+    request = DerivativeRequest(results, wrt, None, disconnected_inputs)
     directions = _directions(wrt, tangents)
     moves = [_tangent(x, as_tensor(given)) for x, given in zip(request.targets, directions, strict=True)]
     changes = request.pushed_forward(moves, results)
@@ -137,7 +137,7 @@ def pushforward(y: Any, wrt: Any, tangents: Any, *, disconnected_inputs: str = "
 
 
 def _directions(wrt: Any, tangents: Any) -> list[Any]:
-    """What `tangents` has where the nest `wrt` has each variable. A list there is an array."""
+    """What `tangents` has where the pytree `wrt` has each variable. A list there is an array."""
     if wrt is None or isinstance(wrt, TensorVariable):
         return [tangents] * (wrt is not None)
     if isinstance(wrt, Mapping):
@@ -146,10 +146,12 @@ def _directions(wrt: Any, tangents: Any) -> list[Any]:
         if len(tangents := list(tangents)) != len(wrt):
             raise ValueError(f"pushforward got {len(tangents)} tangent(s) for {len(wrt)} variable(s)")
         pairs = list(zip(wrt, tangents, strict=True))
-    elif (found := nests.leaves_like(nests.flatten(wrt)[1], tangents)) is not None:
+    elif (found := pytrees.leaves_like(pytrees.flatten(wrt)[1], tangents)) is not None:
         return found
     else:
-        raise ValueError(f"pushforward got the tangents {nests.outline(tangents)} for {nests.outline(wrt)}")
+        raise ValueError(
+            f"pushforward got the tangents {pytrees.outline(tangents)} for {pytrees.outline(wrt)}"
+        )
     return [x for pair in pairs for x in _directions(*pair)]
 
 

@@ -17,7 +17,7 @@ from scanengine.ops.dataflow import Sources, influences
 from scanengine.ops.elementwise import Elementwise, cast
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Parameter
-from scanengine.ops.movement import Assume, Linear, Reshape, assume, reshape
+from scanengine.ops.movement import Assume, LinearOp, Reshape, assume, reshape
 from scanengine.ops.predicates import Branch, Flags
 from scanengine.ops.reduce import Reduce
 from scanengine.ops.scan import Scan
@@ -167,6 +167,6 @@ def _reads_only_shapes(node: Node) -> bool:
             return function in ("add", "subtract", "negative", "cast")
         case Reduce(kind):
             return kind == "sum"
-        case Linear():  # whose indices may be known only where the forward pass ran
+        case LinearOp():  # whose indices may be known only where the forward pass ran
             return not isinstance(node.op, Gather | Scatter | Allreduce)
     return _keeps_elements(node)

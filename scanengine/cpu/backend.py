@@ -19,11 +19,11 @@ from scanengine.lowering.buffer_assignment import assign_buffers
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, Program
 from scanengine.passes.pipeline import PIPELINES, optimise
-from scanengine.passes.rewrite import Roots, Target
+from scanengine.passes.rewrite import PassTarget, Roots
 from scanengine.perform import MAX_PARTS, Memory
 from scanengine.tensor._shared import on_host
 
-_TARGET = Target(product_rows=2 * partition.MATMUL_TILE_ROWS, rematerialises=True)
+_TARGET = PassTarget(product_rows=2 * partition.MATMUL_TILE_ROWS, rematerialises=True)
 
 
 class CpuBackend:

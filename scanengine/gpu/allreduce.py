@@ -24,7 +24,7 @@ _MOST_ROUNDS = 2**31 - 2
 _POLLED_AT_ONCE = 16
 
 
-class Totals(NamedTuple):
+class ThreadPartials(NamedTuple):
     array: Buffer
     """A thread's own, for some results of `store`."""
     store: Store
@@ -42,13 +42,13 @@ class Mailboxes:
         return self.taken - words
 
 
-class Allreduce:
+class MeshAllreduce:
     def __init__(self, mesh: Mesh, mailboxes: Mailboxes | None = None) -> None:
         self._mesh, self._mailboxes = mesh, mailboxes
         self.declarations = Builder()
         """What must come before all that was emitted."""
 
-    def emit(self, out: Builder, totals: Sequence[Totals], dimensions: Sequence[int]) -> None:
+    def emit(self, out: Builder, totals: Sequence[ThreadPartials], dimensions: Sequence[int]) -> None:
         """Every thread of the mesh must get here."""
         mesh = self._mesh
         if bits := [bit for each in dimensions for bit in mesh.lane_bits(each)]:
@@ -75,7 +75,9 @@ class Allreduce:
         warp = out.index(floor_divide(at, lanes), warps - 1) if warps > 1 else 0
         return out.index(at - warp * lanes, lanes - 1), warp
 
-    def _across_warps(self, out: Builder, totals: Sequence[Totals], dimensions: Sequence[int]) -> None:
+    def _across_warps(
+        self, out: Builder, totals: Sequence[ThreadPartials], dimensions: Sequence[int]
+    ) -> None:
         mesh, (_, copy) = self._mesh, self._next_round(out)
         lanes, warps = zip(*(self._lane_and_warp(out, each) for each in dimensions), strict=True)
         counts = [mesh.dimensions[each].threads >> len(mesh.lane_bits(each)) for each in dimensions]
@@ -107,7 +109,7 @@ class Allreduce:
                 out.emit(ir.Store(array, at, result))
 
     def _across_blocks(
-        self, out: Builder, totals: Sequence[Totals], reduced: Sequence[int], dimension: int
+        self, out: Builder, totals: Sequence[ThreadPartials], reduced: Sequence[int], dimension: int
     ) -> None:
         """One thread of each block publishes a result. Then the lanes along `dimension` fetch all of them."""
         mesh, mailboxes, (epoch, copy) = self._mesh, self._mailboxes, self._next_round(out)
@@ -139,18 +141,24 @@ class Allreduce:
                 )
 
     def _gather(
-        self, out: Builder, totals: Totals, dimension: int, first: ir.Address, stride: int, epoch: Size
+        self,
+        out: Builder,
+        totals: ThreadPartials,
+        dimension: int,
+        first: ir.Address,
+        stride: int,
+        epoch: Size,
     ) -> ir.Var:
         """Combine this lane's share of the mailboxes from `first` on."""
         lanes, blocks = 1 << len(self._mesh.lane_bits(dimension)), self._mesh.dimensions[dimension].blocks
         assert isinstance(blocks, int)
         share = -(-blocks // lanes)
-        rounds = -(-share // _POLLED_AT_ONCE)
-        count, (lane, _) = -(-share // rounds), self._lane_and_warp(out, dimension)
+        chunks = -(-share // _POLLED_AT_ONCE)
+        count, (lane, _) = -(-share // chunks), self._lane_and_warp(out, dimension)
         result = out.let(identity(totals.store, totals.array.dtype))
-        with out.loop(0, rounds, most=rounds - 1) if rounds > 1 else nullcontext(0) as done:
+        with out.loop(0, chunks, most=chunks - 1) if chunks > 1 else nullcontext(0) as done:
             values, start = out.alloc(result.dtype, count, "received"), lane + done * count * lanes
-            is_whole = rounds * count * lanes == blocks
+            is_whole = chunks * count * lanes == blocks
             receive = ir.Routine("receive", constants=(count, lanes, stride, blocks, int(is_whole)))
             out.emit(ir.Call(receive, (first, start, epoch, ir.Address(values, 0))))
             with out.unrolled(values.count) as at, out.only_if(is_whole or less(start + at * lanes, blocks)):

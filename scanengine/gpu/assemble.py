@@ -14,6 +14,7 @@ from scanengine.gpu.launches import Clock, CudaKernel, cuda_kernel, in_two_stage
 from scanengine.gpu.persistent.plan import Plan
 from scanengine.gpu.printer import as_cuda
 from scanengine.gpu.schedules import Choice, Restriction, choose
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.sizes import Atom, Size, at_most, floor_divide, leaves
 from scanengine.loopir.verify import verify
 from scanengine.lowering.c_source import header
@@ -31,7 +32,6 @@ from scanengine.lowering.program import (
     work_of,
 )
 from scanengine.lowering.views import Buffer, Variable
-from scanengine.ops.leaves import INDEX
 from scanengine.passes.verify import is_verifying
 from scanengine.perform import MAX_KERNEL_ARGUMENTS, Opcode
 
@@ -45,7 +45,7 @@ _HEADERS = [
 ]
 
 
-class Launch(NamedTuple):
+class LaunchedKernel(NamedTuple):
     register: int
     """The one that is to hold the function's handle."""
     name: str
@@ -66,9 +66,9 @@ class CudaAssembler(Assembler):
     ) -> None:
         """The buffers that the schedules need are added to `slots`."""
         super().__init__(slots, profile=profile)
-        self.launches: list[Launch] = []
+        self.launches: list[LaunchedKernel] = []
         self.choices: dict[Loop, Choice] = {}
-        self.persistent: dict[Loop, Launch] = {}
+        self.persistent: dict[Loop, LaunchedKernel] = {}
         self.replayed: set[Loop] = set()
         self._own_slots = slots
         self._limits = limits
@@ -108,7 +108,7 @@ class CudaAssembler(Assembler):
         bounds = f"{kernel.threads}, {kernel.blocks_per_multiprocessor(self._limits.multiprocessors)}"
         name = self._names.setdefault((text, bounds), f"se_{len(self._names)}")
         self.launches.append(
-            Launch(record + records.place_of(records.Launch, "function"), name, kernel, shared_bytes)
+            LaunchedKernel(record + records.place_of(records.Launch, "function"), name, kernel, shared_bytes)
         )
         return record
 
@@ -144,7 +144,7 @@ class CudaAssembler(Assembler):
     def _single(self, work: Kernel | MatmulCall) -> None:
         self.emit(Opcode.LAUNCH, 0, self._launch(cuda_kernel(work), [work]))
 
-    def _cublas_call(self, product: MatmulCall) -> blas.Call | None:
+    def _cublas_call(self, product: MatmulCall) -> blas.BlasCall | None:
         return blas.call_for(product, self._find_cublas, _microseconds([product]))
 
     def loop(self, loop: Loop) -> None:

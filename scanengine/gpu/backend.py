@@ -33,10 +33,10 @@ from scanengine.lowering.kernel import Kernel
 from scanengine.lowering.lower import lower_computation
 from scanengine.lowering.program import Loop, Machine, MatmulCall, Program, flattened
 from scanengine.passes.pipeline import PIPELINES, optimise
-from scanengine.passes.rewrite import Roots, Target
+from scanengine.passes.rewrite import PassTarget, Roots
 from scanengine.tensor._shared import on_host
 
-_TARGET = Target(product_rows=1 << 62, lanes=1 << 16, rematerialises=True, hoists_reductions=True)
+_TARGET = PassTarget(product_rows=1 << 62, lanes=1 << 16, rematerialises=True, hoists_reductions=True)
 """A product with fixed weights stays one however few its rows, and batching it over time always pays."""
 _RETRIES, _LONGEST_RETRIED = 2, 5000
 _REGISTER_GRANULE = 8

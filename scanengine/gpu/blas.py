@@ -50,13 +50,13 @@ def find_cublas(device: Device) -> Cublas | None:
     return None
 
 
-class Call(NamedTuple):
+class BlasCall(NamedTuple):
     record: Blas
     condition: Size
     """Whether the product is large, and its sizes fit cuBLAS's 32 bits."""
 
 
-def call_for(work: MatmulCall, find: Callable[[], Cublas | None], microseconds: Size) -> Call | None:
+def call_for(work: MatmulCall, find: Callable[[], Cublas | None], microseconds: Size) -> BlasCall | None:
     """None if cuBLAS cannot take `work`, or if `find`, which is asked only then, says that there is none.
 
     cuBLAS is column-major, so it computes ``result.T = b.T @ a.T``.
@@ -74,7 +74,7 @@ def call_for(work: MatmulCall, find: Callable[[], Cublas | None], microseconds: 
         return None
     operands, results = work.a.source.dtype.name, work.result.source.dtype.name
     types = _TYPES[operands], _TYPES[results], _COMPUTE_TYPES[results]
-    return Call(Blas(library, n, m, k, count, b, a, result, *types, microseconds), condition)
+    return BlasCall(Blas(library, n, m, k, count, b, a, result, *types, microseconds), condition)
 
 
 def _operand(view: View) -> Operand | None:

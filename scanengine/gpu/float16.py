@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from scanengine.graph.dtypes import FLOAT16
 from scanengine.lowering.kernel import Access, Apply, Kernel, Load, Store, Write
 from scanengine.lowering.program import (
     If,
@@ -26,7 +27,6 @@ from scanengine.lowering.program import (
     written_in,
 )
 from scanengine.lowering.views import Buffer, Literal, Role, Source
-from scanengine.ops.elementwise import FLOAT16
 
 
 def with_half_operands(program: Program) -> Program:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from scanengine.gpu.allreduce import Allreduce
+from scanengine.gpu.allreduce import MeshAllreduce
 from scanengine.gpu.mesh import WARP, Dimension, Mesh, power_of_two, unravel
 from scanengine.gpu.tasks import Mask, Storing, ThreadTask, lower_task, with_atomic_adds
 from scanengine.graph.dtypes import FLOAT16, compute_dtype
@@ -149,7 +149,7 @@ def _pointwise(kernel: Kernel, *, is_atomic: bool = False, parts: _Parts | None 
         exists,
         reduced,
     )
-    lower_task(out, task, allreduce := Allreduce(mesh))
+    lower_task(out, task, allreduce := MeshAllreduce(mesh))
     return CudaKernel(mesh.function((*allreduce.declarations.finish(), *out.finish())), mesh.blocks, threads)
 
 

@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
 
 def as_cuda(function: ir.Function) -> Source:
-    return _Printer(function).source()
+    return _CudaPrinter(function).source()
 
 
 def padded_bytes(buffer: Buffer) -> int:
@@ -111,7 +111,7 @@ class _Writer(Writer):
         return f"({self.pointer(buffer)} + {self.size(varying)})[{self.size(index - varying)}]"
 
 
-class _Printer(CPrinter):
+class _CudaPrinter(CPrinter):
     def __init__(self, function: ir.Function) -> None:
         super().__init__(writer := _Writer(), {"shuffle_xor": "se_shuffle_xor"})
         self._function = function

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from scanengine.gpu.allreduce import Allreduce, Totals
+from scanengine.gpu.allreduce import MeshAllreduce, ThreadPartials
 from scanengine.gpu.mesh import ravel
 from scanengine.graph.dtypes import FLOAT32, FLOAT64, INDEX
 from scanengine.graph.sizes import Atom, Size, bounds, less, product
@@ -64,11 +64,11 @@ def with_atomic_adds(kernel: Kernel) -> Kernel | None:
     return replace(kernel, kinds=(AxisKind.PARALLEL,) * len(kernel.shape)) if is_scatter else None
 
 
-def lower_task(out: Builder, task: ThreadTask, allreduce: Allreduce) -> None:
-    _Nest(out, task).emit(allreduce)
+def lower_task(out: Builder, task: ThreadTask, allreduce: MeshAllreduce) -> None:
+    _ThreadNest(out, task).emit(allreduce)
 
 
-class _Nest:
+class _ThreadNest:
     def __init__(self, out: Builder, task: ThreadTask) -> None:
         self.out, self.task = out, task
         self.points = Points(task, out)
@@ -76,7 +76,7 @@ class _Nest:
         self.parallel = task.axes(AxisKind.PARALLEL)
         self.stores = list(zip(task.stores, task.storing, strict=True))
 
-    def emit(self, allreduce: Allreduce) -> None:
+    def emit(self, allreduce: MeshAllreduce) -> None:
         """The results of unrolled axes go through an allreduce together, and so share its barrier."""
         out, task = self.out, self.task
         together = [axis for axis in self.parallel if axis in task.unrolled]
@@ -85,7 +85,7 @@ class _Nest:
         reductions = {_key(*each): each for each in self.stores if isinstance(each[0], ReduceStore)}
         with self._over([axis for axis in self.parallel if axis not in together]):
             totals = {
-                _key(store, how): Totals(
+                _key(store, how): ThreadPartials(
                     out.alloc(total_dtype(store), count, "totals"), store, how.across_blocks
                 )
                 for store, how in reductions.values()

@@ -24,7 +24,7 @@ class Category(Enum):
     FLOAT = "f"
 
 
-class Row(NamedTuple):
+class DTypeInfo(NamedTuple):
     category: Category
     storage: DType
     """What generated code declares an element in memory to be."""
@@ -39,23 +39,23 @@ class Row(NamedTuple):
     """The least positive number."""
 
 
-def _integer(dtype: DType) -> Row:
+def _integer(dtype: DType) -> DTypeInfo:
     limits = np.iinfo(dtype)
-    return Row(Category(dtype.kind), dtype, dtype, limits.max.bit_length(), limits.min, limits.max)
+    return DTypeInfo(Category(dtype.kind), dtype, dtype, limits.max.bit_length(), limits.min, limits.max)
 
 
-def _float(limits: np.finfo[Any], storage: DType, compute: DType) -> Row:
+def _float(limits: np.finfo[Any], storage: DType, compute: DType) -> DTypeInfo:
     ends = map(float, (limits.min, limits.max, limits.smallest_subnormal))
-    return Row(Category.FLOAT, storage, compute, limits.nmant + 1, *ends)
+    return DTypeInfo(Category.FLOAT, storage, compute, limits.nmant + 1, *ends)
 
 
-DTYPES: dict[DType, Row] = {}
+DTYPES: dict[DType, DTypeInfo] = {}
 FLOATS, SIGNED, INTEGERS = set[DType](), set[DType](), set[DType]()
 STORAGE_ONLY = set[DType]()
 """These can be loaded, stored and cast. Arithmetic widens them first, and rounds its result."""
 
 
-def _enter(dtype: DType, row: Row) -> DType:
+def _enter(dtype: DType, row: DTypeInfo) -> DType:
     for members, belongs in [
         (FLOATS, row.category is Category.FLOAT),
         (SIGNED, row.category is Category.SIGNED),
@@ -67,7 +67,7 @@ def _enter(dtype: DType, row: Row) -> DType:
     return dtype
 
 
-_enter(BOOL, Row(Category.BOOL, np.dtype("uint8"), BOOL, 1, 0, 1))
+_enter(BOOL, DTypeInfo(Category.BOOL, np.dtype("uint8"), BOOL, 1, 0, 1))
 for _dtype in (np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)):
     _enter(_dtype, _integer(_dtype))
 _enter(FLOAT16, _float(np.finfo(FLOAT16), _TWO_BYTES, FLOAT32))

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
+from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import DType
 from scanengine.graph.origin import current_origin
 from scanengine.graph.sizes import Size
@@ -28,7 +29,6 @@ from scanengine.loopir.ir import (
     Var,
 )
 from scanengine.lowering.views import Buffer, Literal
-from scanengine.ops.leaves import BOOL
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 

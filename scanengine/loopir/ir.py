@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import DType
 from scanengine.graph.origin import current_origin
 from scanengine.graph.sizes import Atom, Size
 from scanengine.lowering.views import Buffer, Literal, Variable
-from scanengine.ops.leaves import INDEX
 
 
 class Var(Variable):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import DType
 from scanengine.graph.sizes import Size, at_most, ceil_divide, floor_divide, less, minimum, product, select
 from scanengine.loopir import ir
@@ -16,7 +17,6 @@ from scanengine.loopir.points import Points
 from scanengine.loopir.reductions import FLOAT32_TERMS, combined, identity, kind_of, sum_dtype, total_dtype
 from scanengine.lowering.kernel import Accumulate, AxisKind, Kernel, PrefixStore, ReduceStore, Store, Write
 from scanengine.lowering.views import Buffer
-from scanengine.ops.leaves import INDEX
 
 _FLOAT64 = np.dtype("float64")
 _TILE = 256

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from scanengine.graph.dtypes import STORAGE_ONLY, DType
+from scanengine.graph.dtypes import BOOL, FLOAT16, FLOAT32, INDEX, STORAGE_ONLY, DType, compute_dtype
 from scanengine.graph.sizes import Size, less, product, total
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, cast, number
 from scanengine.lowering.kernel import Access, Apply, Kernel, Store, adds_to_memory
 from scanengine.lowering.views import Buffer, IotaSource, Literal
-from scanengine.ops.elementwise import FLOAT16, FLOAT32, working_dtype
-from scanengine.ops.leaves import BOOL, INDEX
 
 Point = Mapping[int, Size]
 """The position along each axis whose loop is open."""
@@ -44,7 +42,7 @@ class Points:
             value = call("where", ir.Index(exists, BOOL), value, number(0, value.dtype))
         if value.dtype in STORAGE_ONLY:
             value = self._as_stored[at] = self._out.let(value)
-        return self._out.let(cast(value, working_dtype(source.dtype)))
+        return self._out.let(cast(value, compute_dtype(source.dtype)))
 
     def _element(self, access: Access, point: Point) -> ir.Expr:
         match access.source:
@@ -61,7 +59,7 @@ class Points:
     def _applied(self, at: int, instruction: Apply) -> ir.Expr:
         operands, dtype = [self.values[each] for each in instruction.operands], instruction.dtype
         is_cast = instruction.function == "cast"
-        value = cast(operands[0], working_dtype(dtype)) if is_cast else call(instruction.function, *operands)
+        value = cast(operands[0], compute_dtype(dtype)) if is_cast else call(instruction.function, *operands)
         if dtype not in STORAGE_ONLY:
             return value
         stored = self._as_stored[at] = cast(exact := self._out.let(value), dtype)
@@ -82,7 +80,7 @@ class Points:
         assert isinstance(buffer, Buffer)
         with self._out.only_if(_exists(store.access)):
             if adds_to_memory(store):
-                old = cast(ir.Load(buffer, index), working_dtype(buffer.dtype))
+                old = cast(ir.Load(buffer, index), compute_dtype(buffer.dtype))
                 value = call("add", old, cast(value or self.values[store.instruction], old.dtype))
             elif value is None:
                 value = self._as_stored.get(store.instruction) or self.values[store.instruction]
@@ -96,7 +94,7 @@ class Points:
 
 
 def _narrowed(value: ir.Expr, dtype: DType) -> ir.Expr:
-    return value if value.dtype == dtype else cast(cast(value, working_dtype(dtype)), dtype)
+    return value if value.dtype == dtype else cast(cast(value, compute_dtype(dtype)), dtype)
 
 
 def _exists(access: Access) -> Size:

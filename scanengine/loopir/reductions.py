@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from scanengine.graph.dtypes import BOOL, FLOAT32, compute_dtype
 from scanengine.graph.node import DType
 from scanengine.graph.sizes import Size, at_most
 from scanengine.loopir import ir
 from scanengine.loopir.builder import call, cast
 from scanengine.lowering.kernel import ReduceStore, Store
 from scanengine.lowering.views import Literal
-from scanengine.ops.elementwise import FLOAT32, working_dtype
-from scanengine.ops.leaves import BOOL
 from scanengine.ops.reduce import COMBINERS, identity_of
 
 FLOAT32_TERMS = 1024
@@ -26,7 +25,7 @@ def kind_of(store: Store) -> str:
 def total_dtype(store: Store) -> DType:
     """C has no vector of booleans."""
     dtype = store.access.source.dtype
-    return np.dtype("int32") if dtype == BOOL else working_dtype(dtype)
+    return np.dtype("int32") if dtype == BOOL else compute_dtype(dtype)
 
 
 def sum_dtype(store: Store, terms: Size) -> DType:

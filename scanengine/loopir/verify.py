@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from scanengine.graph.dtypes import STORAGE_ONLY
+from scanengine.graph.dtypes import BOOL, INDEX, STORAGE_ONLY
 from scanengine.loopir.ir import (
     INTRINSICS,
     Alloc,
@@ -27,7 +27,6 @@ from scanengine.loopir.ir import (
     Var,
 )
 from scanengine.loopir.walk import assigned_in, declared_by, expressions_of, free_in, statements_in, uses_of
-from scanengine.ops.leaves import BOOL, INDEX
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 

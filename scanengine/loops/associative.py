@@ -17,7 +17,7 @@ from scanengine.ops.movement import assume, broadcast, move_axes, reshape
 from scanengine.ops.slices import concatenate, flip, take_rows
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import to_axis, to_value
 from scanengine.tensor._variable import TensorVariable
 
@@ -32,21 +32,20 @@ class _Combiner:
 
     def __init__(self, fn: Callable[[Any, Any], Any], elems: Any, axes: Sequence[int]) -> None:
         self._fn, self._elems, self._axes = fn, elems, axes
-        self._structure = nests.flatten(elems)[1]
+        self._structure = pytrees.flatten(elems)[1]
 
-    def nest(self, values: Sequence[Value]) -> Any:
+    def tree(self, values: Sequence[Value]) -> Any:
         pairs = zip(values, self._axes, strict=True)
-        return nests.unflatten(
+        return pytrees.unflatten(
             self._structure, (TensorVariable(move_axes(x, [0], axis)) for x, axis in pairs)
         )
 
     def __call__(self, earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
-        returned = self._fn(left := self.nest(earlier), self.nest(later))
-        if (leaves := nests.leaves_like(self._structure, returned)) is None:
-            raise TypeError(
-                f"the elements are {nests.outline(self._elems)}, but fn returned {nests.outline(returned)}"
-            )
-        given = zip(nests.paths(self._structure, "elems"), leaves, nests.flatten(left)[0], strict=True)
+        returned = self._fn(left := self.tree(earlier), self.tree(later))
+        if (leaves := pytrees.leaves_like(self._structure, returned)) is None:
+            wanted, found = pytrees.outline(self._elems), pytrees.outline(returned)
+            raise TypeError(f"the elements are {wanted}, but fn returned {found}")
+        given = zip(pytrees.paths(self._structure, "elems"), leaves, pytrees.flatten(left)[0], strict=True)
         found = (as_state(f"`{path}`", read_output(new), old._value, Code.STATE) for path, new, old in given)
         return [move_axes(x, [axis], 0) for x, axis in zip(found, self._axes, strict=True)]
 
@@ -99,17 +98,17 @@ def _in_chunks(combine: _Combiner, sequences: Sequence[Value], chunks: Size) -> 
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     """``elems[0]``, ``fn(elems[0], elems[1])`` and so on along `axis`, for an associative `fn`.
 
-    `elems` is a nest of arrays. `fn` gets two such nests, which keep the axis, and combines them position
+    `elems` is a pytree of arrays. `fn` gets two such pytrees, which keep the axis, and combines them position
     by position. With `reverse` it starts from the last element. The work is linear in the length, and the
     axis is divided among the device's lanes where the other axes leave some idle.
 
     >>> se.associative_scan(T.maximum, T.as_tensor([1, 3, 2, 5])).eval().tolist()
     [1, 3, 3, 5]
     """
-    parameter_names(fn, 2, "associative_scan passes two nests of elements")
-    if not (values := [to_value(x) for x in nests.flatten(elems)[0]]):
+    parameter_names(fn, 2, "associative_scan passes two pytrees of elements")
+    if not (values := [to_value(x) for x in pytrees.flatten(elems)[0]]):
         raise ValueError("associative_scan needs an array to scan")
-    with nests.suggesting_arrays(elems):
+    with pytrees.suggesting_arrays(elems):
         axes = [to_axis(Checks("associative_scan", x), axis, x.ndim) for x in values]
     length, sequences = values[0].shape[axes[0]], []
     for x, own in zip(values, axes, strict=True):
@@ -126,4 +125,4 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
     found = (
         assume(y, x.shape) for x, y in zip(sequences, _in_chunks(combine, sequences, chunks), strict=True)
     )
-    return combine.nest([flip(x, [0]) if reverse else x for x in found])
+    return combine.tree([flip(x, [0]) if reverse else x for x in found])

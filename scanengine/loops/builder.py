@@ -17,7 +17,7 @@ from scanengine.graph.walk import ancestors, reachable
 from scanengine.loops.protocol import Returned, Tapped, Updates
 from scanengine.loops.sequences import checked_length, tap_sources
 from scanengine.loops.settling import Kinds, settle
-from scanengine.loops.states import Kind, State, as_state
+from scanengine.loops.states import State, StateDType, as_state
 from scanengine.ops.annotations import Require, inputs_read, mention
 from scanengine.ops.elementwise import cast
 from scanengine.ops.gather import take_row
@@ -70,13 +70,15 @@ def positive_or_none(number: Any, what: str) -> int | None:
 def build_loop(step: Step, spec: LoopSpec) -> Built:
     counted = checked_length(spec.sequences, spec.n_steps, equal_lengths=spec.equal_lengths)
 
-    def attempt(kinds: Kinds) -> tuple[Sequence[TensorVariable], tuple[_Trace, Returned]]:
-        trace = _Trace(spec, counted, kinds)
+    def attempt(kinds: Kinds) -> tuple[Sequence[TensorVariable], tuple[_TraceAttempt, Returned]]:
+        trace = _TraceAttempt(spec, counted, kinds)
         with tracing(trace.traced):
             returned = step(trace.rows, [x for state in trace.states.values() for x in state.arguments])
         return returned.outputs, (trace, returned)
 
-    starts = {index: Kind.of(given.variable) for index, given in enumerate(spec.states) if given is not None}
+    starts = {
+        index: StateDType.of(given.variable) for index, given in enumerate(spec.states) if given is not None
+    }
     trace, returned = settle(starts, attempt)
     with tracing(trace.traced):
         loop = trace.close(returned)
@@ -96,7 +98,7 @@ def build_loop(step: Step, spec: LoopSpec) -> Built:
     return Built([shown(value) for value in stacked], newest, updates)
 
 
-class _Trace:
+class _TraceAttempt:
     """The parameters of one attempt at tracing the step."""
 
     def __init__(self, spec: LoopSpec, counted: Value, kinds: Kinds) -> None:
@@ -120,7 +122,7 @@ class _Trace:
         self.last_carries: dict[int, int] = {}
         self._begun = watermark()
 
-    def _state(self, index: int, given: Tapped, kind: Kind) -> State:
+    def _state(self, index: int, given: Tapped, kind: StateDType) -> State:
         title = titled("state", given.variable.name or given.label, index)
         return State(given, self.step, title, kind, truncated=self.spec.truncate is not None)
 

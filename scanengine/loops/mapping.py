@@ -15,7 +15,7 @@ from scanengine.ops.movement import move_axes
 from scanengine.ops.scan import Scan
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import finish, to_axis
 from scanengine.tensor._variable import TensorVariable
 
@@ -27,21 +27,21 @@ class _Mapped(Transformed):
         super().__init__("vmap", fn)
         for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
             if not all(
-                type(x) is not bool and isinstance(x, numbers.Integral) for x in nests.flatten(axes)[0]
+                type(x) is not bool and isinstance(x, numbers.Integral) for x in pytrees.flatten(axes)[0]
             ):
-                raise TypeError(f"{name} must be an integer, None or a nest of those, not {axes!r}")
+                raise TypeError(f"{name} must be an integer, None or a pytree of those, not {axes!r}")
         self._in_axes, self._out_axes, self._axis_size = in_axes, out_axes, axis_size
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with nests.suggesting_arrays((args, kwargs)):
+        with pytrees.suggesting_arrays((args, kwargs)):
             return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves, structure = nests.flatten((args, kwargs))
+        leaves, structure = pytrees.flatten((args, kwargs))
         axes = _axes("in_axes", self._in_axes, args, "the positional arguments are")
         axes += [0] * (len(leaves) - len(axes))
         named = [*zip(self._names(args), args, strict=True), *kwargs.items()]
-        paths = [path for name, x in named for path in nests.paths(nests.flatten(x)[1], name)]
+        paths = [path for name, x in named for path in pytrees.paths(pytrees.flatten(x)[1], name)]
         mapped = {at: own_variable(leaves[at], paths[at]) for at, axis in enumerate(axes) if axis is not None}
         if not mapped and self._axis_size is None:
             raise ValueError("vmap needs an argument to map, or an axis_size")
@@ -50,9 +50,9 @@ class _Mapped(Transformed):
 
         def member(rows: list[TensorVariable], states: list[TensorVariable]) -> Returned:
             own = dict(zip(mapped, rows, strict=True))
-            args, kwargs = nests.unflatten(structure, (own.get(at, x) for at, x in enumerate(leaves)))
+            args, kwargs = pytrees.unflatten(structure, (own.get(at, x) for at, x in enumerate(leaves)))
             results = self._fn(*args, **kwargs)
-            outputs, of_results = nests.flatten(results)
+            outputs, of_results = pytrees.flatten(results)
             pairs = list(
                 zip(
                     map(read_output, outputs),
@@ -60,7 +60,7 @@ class _Mapped(Transformed):
                     strict=True,
                 )
             )
-            for (output, axis), path in zip(pairs, nests.paths(of_results, "result"), strict=True):
+            for (output, axis), path in zip(pairs, pytrees.paths(of_results, "result"), strict=True):
                 _check_result(output._value, axis, path)
             returned[:] = of_results, pairs
             return Returned([output for output, axis in pairs if axis is not None], Updates(), None)
@@ -70,14 +70,14 @@ class _Mapped(Transformed):
         )
         stacked = iter(build_loop(member, spec).stacked)
         of_results, pairs = returned
-        return nests.unflatten(
+        return pytrees.unflatten(
             of_results, (x if axis is None else _placed(next(stacked), axis) for x, axis in pairs)
         )
 
 
-def _axes(name: str, prefix: Any, nest: Any, title: str) -> list[Any]:
-    if (axes := nests.spread_prefix(prefix, nests.flatten(nest)[1])) is None:
-        raise ValueError(f"{name} is {prefix!r}, which does not fit: {title} {nests.outline(nest)}")
+def _axes(name: str, prefix: Any, tree: Any, title: str) -> list[Any]:
+    if (axes := pytrees.spread_prefix(prefix, pytrees.flatten(tree)[1])) is None:
+        raise ValueError(f"{name} is {prefix!r}, which does not fit: {title} {pytrees.outline(tree)}")
     return axes
 
 
@@ -122,7 +122,7 @@ def vmap(
     ----------
     in_axes
         The axis to map, or None for what the members share: one for all, or a tuple with an axis or
-        a nest of them for each positional argument. Keyword arguments are mapped along axis 0.
+        a pytree of them for each positional argument. Keyword arguments are mapped along axis 0.
     out_axes
         Where the members' axis goes in the results, in the same way.
     axis_size

@@ -1,4 +1,4 @@
-"""`recur`: a loop over nests, in the manner of ``jax.lax.scan``."""
+"""`recur`: a loop over pytrees, in the manner of ``jax.lax.scan``."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from typing import Any
 
 from scanengine.loops.builder import LoopSpec, build_loop, positive_or_none
 from scanengine.loops.protocol import Returned, Tapped, Updates, name_unnamed, parameter_names, read_output
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import as_tensor
 from scanengine.tensor._shapes import flip
 from scanengine.tensor._variable import TensorVariable
 
 
 def as_states(init: Any) -> list[Tapped]:
-    starts, structure = nests.flatten(init)
+    starts, structure = pytrees.flatten(init)
     return [
         Tapped(as_tensor(x), (-1,), path)
-        for x, path in zip(starts, nests.paths(structure, "init"), strict=True)
+        for x, path in zip(starts, pytrees.paths(structure, "init"), strict=True)
     ]
 
 
 def advanced_state(init: Any, returned: Any) -> list[TensorVariable]:
-    """The leaves of the state that a step has `returned`, which must have the nest of `init`."""
-    if (leaves := nests.leaves_like(nests.flatten(init)[1], returned)) is None:
+    """The leaves of the state that a step has `returned`, which must have the pytree of `init`."""
+    if (leaves := pytrees.leaves_like(pytrees.flatten(init)[1], returned)) is None:
         raise TypeError(
-            f"the state starts as {nests.outline(init)}, but the step returned {nests.outline(returned)}"
+            f"the state starts as {pytrees.outline(init)}, but the step returned {pytrees.outline(returned)}"
         )
     return list(map(read_output, leaves))
 
@@ -46,7 +46,7 @@ def recur(
 ) -> tuple[Any, Any]:
     """Run ``state, y = step(state, x)`` along `xs`, and return the last state and the stacked `y`.
 
-    `init`, `xs` and `y` may each be an array, None, or any nest of tuples, lists, dicts and dataclasses.
+    `init`, `xs` and `y` may each be an array, None, or any pytree of tuples, lists, dicts and dataclasses.
 
     Parameters
     ----------
@@ -64,24 +64,24 @@ def recur(
     (6, [0, 1, 3])
     """
     state_name, row_name = parameter_names(step, 2, "recur passes the state and one row of xs")
-    starts, of_state = nests.flatten(init)
-    sequences, of_row = nests.flatten(xs)
+    starts, of_state = pytrees.flatten(init)
+    sequences, of_row = pytrees.flatten(xs)
     if not sequences and length is None:
         raise ValueError("recur needs a sequence or a length, to know how many steps to run")
     of_output = None
 
     def traced(rows: list[TensorVariable], states: list[TensorVariable]) -> Returned:
         nonlocal of_output
-        name_unnamed(states, nests.paths(of_state, state_name or "state"))
-        name_unnamed(rows, nests.paths(of_row, row_name or "x"))
-        returned = step(nests.unflatten(of_state, states), nests.unflatten(of_row, rows))
+        name_unnamed(states, pytrees.paths(of_state, state_name or "state"))
+        name_unnamed(rows, pytrees.paths(of_row, row_name or "x"))
+        returned = step(pytrees.unflatten(of_state, states), pytrees.unflatten(of_row, rows))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(
-                f"the step must return a pair (state, output), but returned {nests.outline(returned)}; "
+                f"the step must return a pair (state, output), but returned {pytrees.outline(returned)}; "
                 "the output may be None"
             )
         advanced = advanced_state(init, returned[0])
-        outputs, of_output = nests.flatten(returned[1])
+        outputs, of_output = pytrees.flatten(returned[1])
         return Returned([*advanced, *map(read_output, outputs)], Updates(), None)
 
     spec = LoopSpec(
@@ -93,7 +93,7 @@ def recur(
         name=loop_name(step),
         checkpoint=positive_or_none(checkpoint, "checkpoint"),
     )
-    with nests.suggesting_arrays((init, xs)):
+    with pytrees.suggesting_arrays((init, xs)):
         built = build_loop(traced, spec)
     stacked = [flip(rows, 0) if reverse else rows for rows in built.stacked[len(starts) :]]
-    return nests.unflatten(of_state, built.finals.values()), nests.unflatten(of_output, stacked)
+    return pytrees.unflatten(of_state, built.finals.values()), pytrees.unflatten(of_output, stacked)

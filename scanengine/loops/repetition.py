@@ -15,7 +15,7 @@ from scanengine.ops.elementwise import cast
 from scanengine.ops.leaves import from_size
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.obligations import Checks
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import finish, to_size, to_value
 from scanengine.tensor._variable import TensorVariable
 
@@ -27,7 +27,7 @@ def while_loop(
 ) -> Any:
     """Run ``state = body(state)`` while ``cond(state)`` holds, which may be never, and return the state.
 
-    The state is a nest, and keeps its shapes and dtypes. The loop can be differentiated.
+    The state is a pytree, and keeps its shapes and dtypes. The loop can be differentiated.
 
     Raises
     ------
@@ -41,26 +41,26 @@ def while_loop(
     """
     parameter_names(cond, 1, "while_loop passes the state to cond")
     [name] = parameter_names(body, 1, "while_loop passes the state to body")
-    starts, structure = as_states(init), nests.flatten(init)[1]
+    starts, structure = as_states(init), pytrees.flatten(init)[1]
 
     def holds(states: list[TensorVariable]) -> TensorVariable:
-        found = cond(nests.unflatten(structure, states))
-        if nests.flatten(found)[1] is not None or (value := to_value(found)).ndim:
+        found = cond(pytrees.unflatten(structure, states))
+        if pytrees.flatten(found)[1] is not None or (value := to_value(found)).ndim:
             raise TypeError(
                 f"the condition of while_loop must be a scalar, not {found!r}; use any() or all()"
             )
         return TensorVariable(cast(value, BOOL))
 
     def step(rows: list[TensorVariable], states: list[TensorVariable]) -> Returned:
-        name_unnamed(states, [*nests.paths(structure, name or "state"), "cond"])
-        advanced = advanced_state(init, body(nests.unflatten(structure, states[:-1])))
+        name_unnamed(states, [*pytrees.paths(structure, name or "state"), "cond"])
+        advanced = advanced_state(init, body(pytrees.unflatten(structure, states[:-1])))
         goes_on = holds([_as_kept(new, old) for new, old in zip(advanced, states, strict=False)])
         return Returned([*advanced, goes_on], Updates(), ~goes_on)
 
     checks = Checks("max_steps")
     limit = _UNLIMITED if max_steps is None else to_size(checks, max_steps, "max_steps")
     checks.forbid(less(limit, 0), Code.N_STEPS, (limit,))
-    with nests.suggesting_arrays(init):
+    with pytrees.suggesting_arrays(init):
         begins = holds([start.variable for start in starts])
         length = finish(
             checks, mention(from_size(select(begins._value.as_size(), limit, 0)), [begins._value])
@@ -70,7 +70,7 @@ def while_loop(
     checks = Checks("while_loop")
     if max_steps is not None:
         checks.forbid(checks.size_from(goes_on._value), Code.MAX_STEPS, (limit,))
-    return nests.unflatten(structure, [finish(checks, x._value, weak=x._weak) for x in finals])
+    return pytrees.unflatten(structure, [finish(checks, x._value, weak=x._weak) for x in finals])
 
 
 def _as_kept(new: TensorVariable, old: TensorVariable) -> TensorVariable:

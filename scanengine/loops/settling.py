@@ -17,11 +17,11 @@ import numpy as np
 
 from scanengine.graph.dtypes import DType
 from scanengine.graph.origin import Origin, current_origin
-from scanengine.loops.states import Kind
+from scanengine.loops.states import StateDType
 from scanengine.tensor._variable import TensorVariable
 
 _Trace = TypeVar("_Trace")
-Kinds = Mapping[int, Kind]
+Kinds = Mapping[int, StateDType]
 """By output, for those that are states."""
 Attempt = Callable[[Kinds], tuple[Sequence[TensorVariable], _Trace]]
 """Traces the step with states of these kinds, and returns its outputs and the trace."""

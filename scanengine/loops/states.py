@@ -39,28 +39,28 @@ def as_state(title: str, new: TensorVariable, like: Value, code: Code, shape: Sh
     return checks.attach(assume(converted(new, like.dtype), shape))
 
 
-class Kind(NamedTuple):
+class StateDType(NamedTuple):
     """What a state that starts from a Python number has become so far."""
 
     dtype: DType
     is_weak: bool
 
     @staticmethod
-    def of(*variables: TensorVariable) -> Kind:
-        return Kind(common_dtype(variables), all(x._weak for x in variables))
+    def of(*variables: TensorVariable) -> StateDType:
+        return StateDType(common_dtype(variables), all(x._weak for x in variables))
 
-    def meeting(self, output: TensorVariable) -> Kind:
+    def meeting(self, output: TensorVariable) -> StateDType:
         """What a state of this kind becomes if the step returns `output` for it."""
         if not self.is_weak:
             return self
-        return Kind.of(TensorVariable(constant(0, self.dtype), weak=True), output)
+        return StateDType.of(TensorVariable(constant(0, self.dtype), weak=True), output)
 
 
 class State:
     """One entry of ``outputs_info``, inside the loop that `step` belongs to."""
 
     def __init__(
-        self, given: Tapped, step: Value, title: str, kind: Kind, *, truncated: bool = False
+        self, given: Tapped, step: Value, title: str, kind: StateDType, *, truncated: bool = False
     ) -> None:
         assert isinstance(step.op, Parameter)
         self._title = title

@@ -14,11 +14,13 @@ _MAX_CANDIDATES = 64
 
 def assign_buffers(program: Program) -> dict[Buffer, int]:
     """A slot for each buffer that is reserved. A result leaves with the caller, so it shares with none."""
-    lives = _Liveness()
-    lives.visit(program.body)
+    liveness = _Liveness()
+    liveness.visit(program.body)
     guess = Substitution({}, lambda atom: _GUESSED_SIZE)
-    events = [(lives.born[buffer], 0, buffer) for buffer in lives.born]
-    events += [(lives.last[buffer], 1, buffer) for buffer in lives.born if buffer.role is Role.TEMPORARY]
+    events = [(liveness.born[buffer], 0, buffer) for buffer in liveness.born]
+    events += [
+        (liveness.last[buffer], 1, buffer) for buffer in liveness.born if buffer.role is Role.TEMPORARY
+    ]
     slots: dict[Buffer, int] = {}
     sizes: list[int] = []
     free: list[int] = []

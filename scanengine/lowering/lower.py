@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from scanengine._config import Config
+from scanengine.graph.dtypes import BOOL
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import as_atom, product, select
 from scanengine.graph.walk import ancestors
@@ -14,11 +15,11 @@ from scanengine.lowering.block import BlockLowering, Context
 from scanengine.lowering.loops import lower_loop
 from scanengine.lowering.products import lower_product
 from scanengine.lowering.program import AllreduceCall, Fail, Machine, Program
-from scanengine.lowering.schedule import Kind, Task, schedule
+from scanengine.lowering.schedule import Task, TaskKind, schedule
 from scanengine.lowering.views import Buffer, IotaSource, Role, View, literal, of_size
 from scanengine.ops.allreduce import Allreduce
 from scanengine.ops.control import Cond, Guard
-from scanengine.ops.leaves import BOOL, Constant, FromSize, Iota, Undefined
+from scanengine.ops.leaves import Constant, FromSize, Iota, Undefined
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, repeated_axes
 from scanengine.ops.predicates import Branch, is_flag, truth_of
 from scanengine.ops.product import MatMul
@@ -26,11 +27,11 @@ from scanengine.ops.reduce import CumSum
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, SetSlice, Slice, window_of
 from scanengine.passes.pipeline import PIPELINES, optimise
-from scanengine.passes.rewrite import Target
+from scanengine.passes.rewrite import PassTarget
 
 
 def lower_computation(
-    computation: Computation, settings: Config, target: Target, machine: Machine
+    computation: Computation, settings: Config, target: PassTarget, machine: Machine
 ) -> Program:
     """Optimise and lower."""
     roots = computation.roots
@@ -76,11 +77,10 @@ def run_block(here: BlockLowering, given: Mapping[Value, View]) -> None:
     """Emit the statements that compute the block's roots from the views `given`."""
     for value, view in given.items():
         here.place(value, view)
+    lowerings = {TaskKind.FUSED: _fused, TaskKind.COPY: _copied, TaskKind.UPDATE: _update}
     for task in schedule(here.regions, here.context.machine, fuse=here.context.fuse):
         with here.under(task.predicate):
-            results = {Kind.FUSED: _fused, Kind.COPY: _copied, Kind.UPDATE: _update}.get(task.kind, _single)(
-                here, task
-            )
+            results = lowerings.get(task.kind, _single)(here, task)
             for node in task.nodes:
                 here.finish(node)
             for value, view in results.items():

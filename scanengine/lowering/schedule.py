@@ -32,7 +32,7 @@ MAX_FUSED = 160
 """Bounds a kernel's registers, and the time that its compiler takes."""
 
 
-class Kind(IntEnum):
+class TaskKind(IntEnum):
     """In the order that tasks of one level run."""
 
     VIEW = 0
@@ -45,7 +45,7 @@ class Kind(IntEnum):
 
 @dataclass(eq=False)
 class Task:
-    kind: Kind
+    kind: TaskKind
     predicate: Predicate
     epoch: int
     """How many guards come before it."""
@@ -143,17 +143,17 @@ class _Scheduler:
         )
 
     def _new_task(self, node: Node) -> Task:
-        task = Task(Kind.SINGLE, self._regions[node], self._epochs[node])
+        task = Task(TaskKind.SINGLE, self._regions[node], self._epochs[node])
         if node in self._pointwise or isinstance(node.op, Reduce):
             task.kind, task.grid, task.reduced = (
-                Kind.FUSED,
+                TaskKind.FUSED,
                 without_ones(full_shape(node)),
                 _reduced_axes(node),
             )
         elif isinstance(node.op, VIEWS):
-            task.kind = Kind.COPY if node in self._overwrites.copied else Kind.VIEW
+            task.kind = TaskKind.COPY if node in self._overwrites.copied else TaskKind.VIEW
         elif isinstance(node.op, SetSlice | Scatter):
-            task.kind, task.grid = Kind.UPDATE, without_ones(node.inputs[1].shape)
+            task.kind, task.grid = TaskKind.UPDATE, without_ones(node.inputs[1].shape)
         return task
 
     def _trees(self) -> list[Task]:
@@ -192,7 +192,7 @@ class _Scheduler:
             task = next((p for p in peers[:-5:-1] if position[p] >= after and self._can_share(p, tree)), tree)
             if task is tree:
                 position[tree] = len(position)
-                peers += [tree] if tree.kind is Kind.FUSED else []
+                peers += [tree] if tree.kind is TaskKind.FUSED else []
             else:
                 task.nodes += tree.nodes
                 task.after, task.before = task.after | tree.after, task.before | tree.before
@@ -206,7 +206,7 @@ class _Scheduler:
         edges = [(value, self._flows(value, node)) for node in tree.nodes for value in node.operands]
         edges += [(value, False) for value in tree.predicate.operands]
         return [
-            (source, source.kind is not Kind.VIEW and not (flows and tree.kind is Kind.FUSED))
+            (source, source.kind is not TaskKind.VIEW and not (flows and tree.kind is TaskKind.FUSED))
             for value, flows in edges
             if (source := task_of.get(value.node))
         ]
@@ -215,7 +215,7 @@ class _Scheduler:
         agree = task.reduced is None or tree.reduced is None or task.reduced == tree.reduced
         agree = agree and not (task.before & tree.after or task.after & tree.before)
         agree = agree and self._alone.isdisjoint((task.nodes[-1], tree.nodes[-1]))
-        return tree.kind is Kind.FUSED and agree and len(task.nodes) + len(tree.nodes) <= self._limit
+        return tree.kind is TaskKind.FUSED and agree and len(task.nodes) + len(tree.nodes) <= self._limit
 
     def _with_updates_delayed(self, tasks: list[Task], task_of: dict[Node, Task]) -> list[Task]:
         """List scheduling: in the given order, but an update lets the reads of its base go first."""

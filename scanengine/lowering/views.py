@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from scanengine.graph.dtypes import INDEX
 from scanengine.graph.node import Array, DType, TensorType
 from scanengine.graph.origin import Origin
 from scanengine.graph.sizes import Atom, Shape, Size, product, terms_of, total
-from scanengine.ops.leaves import INDEX
 from scanengine.ops.slices import Span, Window
 
 

@@ -15,7 +15,7 @@ from scanengine.nn._members import replace_members
 from scanengine.nn._module import Module
 from scanengine.nn._random import new_stream, streams_of
 from scanengine.nn._steps import State
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 
 AnyCell = Callable[[Any, Any], Any]
 
@@ -23,7 +23,7 @@ AnyCell = Callable[[Any, Any], Any]
 class Recurrent(RandomModule):
     """Run ``state = cell(x, state)`` along time, with the lengths and directions of `LSTM`.
 
-    The state is an array or any nest of them, each with the batch first. The first that the cell
+    The state is an array or any pytree of them, each with the batch first. The first that the cell
     returns is the step's output. As with PyTorch's cells, ``cell(x, None)`` must work if no first
     state is given: the layer starts from zeros in the shape of that result.
 
@@ -138,7 +138,7 @@ def _first_state(cell: AnyCell, x: T.TensorVariable, given: Any) -> Any:
     if not _parts(after):
         raise TypeError(f"a cell returns its state, which holds at least one array, not {after!r}")
     if given is None:
-        return nests.map_leaves(T.zeros_like, after)
+        return pytrees.map_leaves(T.zeros_like, after)
     # The parts take the order in which the cell returns them, however a dict was written.
     old = _parts_like(after, given) if isinstance(after, dict) else None
     given = given if old is None else _in_form(after, old)
@@ -156,19 +156,19 @@ def _returned(given: Any, new: Any) -> State:
 
 def _outline(state: Any) -> str:
     count = len(_parts(state))
-    return f"{count} array{'s' * (count != 1)}, {nests.outline(state)}"
+    return f"{count} array{'s' * (count != 1)}, {pytrees.outline(state)}"
 
 
 def _parts(state: Any) -> State:
-    return tuple(nests.flatten(state)[0])
+    return tuple(pytrees.flatten(state)[0])
 
 
 def _parts_like(form: Any, state: Any) -> State | None:
     """A named tuple and a plain one may stand for each other."""
     form, state = (tuple(x) if isinstance(x, tuple) else x for x in (form, state))
-    parts = nests.leaves_like(nests.flatten(form)[1], state)
+    parts = pytrees.leaves_like(pytrees.flatten(form)[1], state)
     return None if parts is None else tuple(parts)
 
 
 def _in_form(form: Any, parts: State) -> Any:
-    return nests.unflatten(nests.flatten(form)[1], parts)
+    return pytrees.unflatten(pytrees.flatten(form)[1], parts)

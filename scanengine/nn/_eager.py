@@ -12,7 +12,7 @@ import numpy as np
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 
 _HOLE = object()
 """Where an array stood among the arguments."""
@@ -28,9 +28,9 @@ class Eager:
         self, fn: Callable[..., Any], arguments: Any, *, device: str | None = None, context: Hashable = None
     ) -> Any:
         """``fn(*args, **kwargs)`` for `arguments`, that pair. `context` tells one `fn` from another."""
-        leaves, structure = nests.flatten(arguments, _is_leaf)
+        leaves, structure = pytrees.flatten(arguments, _is_leaf)
         if any(isinstance(leaf, T.TensorVariable) for leaf in leaves):
-            args, kwargs = nests.map_leaves(_as_constant, arguments, _is_leaf)
+            args, kwargs = pytrees.map_leaves(_as_constant, arguments, _is_leaf)
             return fn(*args, **kwargs)
         if (key := (context, device, structure)) not in self._jitted:
             filled = functools.partial(_call_filled, fn, structure)
@@ -51,7 +51,7 @@ def declared(arguments: Any) -> Any:
         array = _as_array(x) if hasattr(x, "shape") or isinstance(x, list) else np.asarray(x)
         return T.tensor(shape=tuple(array.shape), dtype=str(array.dtype).removeprefix("torch."))
 
-    return nests.map_leaves(like, arguments, _is_leaf)
+    return pytrees.map_leaves(like, arguments, _is_leaf)
 
 
 def _as_constant(x: Any) -> Any:
@@ -61,10 +61,10 @@ def _as_constant(x: Any) -> Any:
 def _call_filled(fn: Callable[..., Any], structure: Any, template: Any, *arrays: T.TensorVariable) -> Any:
     """`template` has the leaves of `structure` that are no arrays."""
     pending = iter(arrays)
-    args, kwargs = nests.unflatten(structure, (next(pending) if x is _HOLE else x for x in template))
+    args, kwargs = pytrees.unflatten(structure, (next(pending) if x is _HOLE else x for x in template))
     for name, given in inspect.signature(fn).bind(*args, **kwargs).arguments.items():
-        leaves, inner = nests.flatten(given, _is_leaf)
-        for leaf, path in zip(leaves, nests.paths(inner, name), strict=True):
+        leaves, inner = pytrees.flatten(given, _is_leaf)
+        for leaf, path in zip(leaves, pytrees.paths(inner, name), strict=True):
             if isinstance(leaf, T.TensorVariable):
                 leaf.name = path  # for shape errors
     return fn(*args, **kwargs)
@@ -92,5 +92,5 @@ def _as_array(x: Any) -> Any:
 def _is_leaf(x: Any) -> bool:
     """A dataclass that holds no array is a Python value here, such as a layer's options."""
     return _is_numbers(x) or (
-        dataclasses.is_dataclass(x) and not nests.holds(x, lambda y: _is_array(y) and not _is_numbers(y))
+        dataclasses.is_dataclass(x) and not pytrees.holds(x, lambda y: _is_array(y) and not _is_numbers(y))
     )

@@ -13,7 +13,7 @@ from typing import Any
 import scanengine as se
 import scanengine.tensor as T
 from scanengine.nn._members import Holder, members
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 
 Results = dict[int, Any]
 """What each module first returned, by its id."""
@@ -66,7 +66,7 @@ def table(root: Holder, trained: Sequence[se.SharedVariable], results: Results |
         if isinstance(x, Holder):
             depths[id(x)] = depths[id(owner)] + 1
             inside = {each.value for each in members(x) if isinstance(each.value, se.SharedVariable)}
-            returned, _ = nests.flatten((results or {}).get(id(x)))
+            returned, _ = pytrees.flatten((results or {}).get(id(x)))
             outputs = [y for y in returned if isinstance(y, T.TensorVariable)]
             total = sum(map(_count, inside & parameters))
             rows.append((indent + (path or "(all)"), title(x), ", ".join(map(_shape, outputs)), f"{total:,}"))

@@ -21,13 +21,13 @@ from scanengine.graph.validity import Problems
 from scanengine.graph.walk import ancestors, reachable
 from scanengine.ops.annotations import Require
 from scanengine.ops.dataflow import needs
-from scanengine.ops.movement import Linear, reshape
+from scanengine.ops.movement import LinearOp, reshape
 from scanengine.ops.predicates import ALWAYS
 from scanengine.ops.regions import eager_reads, regions_of
 
 
 @dataclass(frozen=True)
-class Allreduce(Linear):
+class Allreduce(LinearOp):
     """The sum over the ranks of a float vector. A second input is only waited for."""
 
     saved_as = SavedAs("all sum")
@@ -61,22 +61,22 @@ def all_sum(x: Value) -> Value:
     return apply(Allreduce(), [x])
 
 
-def exchanges_in(roots: Sequence[Value]) -> list[Node]:
+def allreduces_in(roots: Sequence[Value]) -> list[Node]:
     """Those that `roots` or their checks need, and not those that they only mention."""
     nodes = ancestors(roots, bodies=True)
-    if not (exchanges := [node for node in nodes if isinstance(node.op, Allreduce)]):
+    if not (allreduces := [node for node in nodes if isinstance(node.op, Allreduce)]):
         return []
     checked = scalars_in(size for node in nodes if isinstance(node.op, Require) for size in node.sizes)
     needed = reachable([*roots, *checked], needs(roots))
-    return [node for node in exchanges if node.outputs[0] in needed]
+    return [node for node in allreduces if node.outputs[0] in needed]
 
 
 def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]:
     """`roots` with their sums in a chain, and the last of those, if any: see Note [Order of allreduces]."""
-    if not (exchanges := exchanges_in(roots)):
+    if not (allreduces := allreduces_in(roots)):
         return roots, ()
     regions = regions_of(roots, None, eager_reads)
-    for node in exchanges:
+    for node in allreduces:
         if node.scopes or regions[node] != ALWAYS:
             place = "the step of a loop; sum after the loop" if node.scopes else "one branch of an ifelse"
             raise ValueError(
@@ -84,7 +84,7 @@ def in_turn(roots: Sequence[Value]) -> tuple[Sequence[Value], tuple[Value, ...]]
                 + (place if node.scopes else f"{place}; choose with T.where")
             )
     rebuilder, chain = Rebuilder(), list[Value]()
-    for node in exchanges:
+    for node in allreduces:
         [x] = rebuilder.run(node.inputs[:1])
         with inherit(node.origin):
             chain.append(apply(node.op, [x, *chain[-1:]]))

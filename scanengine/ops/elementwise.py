@@ -11,8 +11,6 @@ import numpy as np
 
 from scanengine.graph import sizes as algebra
 from scanengine.graph.dtypes import BOOL, DTYPES, FLOAT64, SIGNED, DType, compute_dtype
-from scanengine.graph.dtypes import FLOAT16 as FLOAT16
-from scanengine.graph.dtypes import FLOAT32 as FLOAT32
 from scanengine.graph.node import Array, Node, Op, TensorType, Value, apply
 from scanengine.graph.saving import DTYPE, Field, SavedAs
 from scanengine.graph.sizes import Shape, Size
@@ -22,7 +20,6 @@ from scanengine.ops.movement import assume, broadcast, with_rank
 from scanengine.ops.scalar_functions import FUNCTIONS, Partials
 from scanengine.ops.terms import Term
 
-working_dtype = compute_dtype
 _MAX_TERMS = 8
 SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": lambda a, b: a + b,

@@ -23,7 +23,7 @@ from scanengine.graph.validity import Problems, distinct_axes, same_type
 from scanengine.ops.elementwise import cast, elementwise, where
 from scanengine.ops.leaves import from_size, iota, undefined
 from scanengine.ops.movement import (
-    Linear,
+    LinearOp,
     assume,
     broadcast,
     move_axes,
@@ -51,7 +51,7 @@ def _index_problems(base: Value, axis: int, indices: Sequence[Value]) -> Problem
 
 
 @dataclass(frozen=True)
-class Gather(Linear):
+class Gather(LinearOp):
     """``x[:, ..., i, j]`` for the inputs ``x, i, j``."""
 
     axis: int
@@ -119,7 +119,7 @@ def _indexed_back(x: Value, axis: int, count: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Scatter(Linear):
+class Scatter(LinearOp):
     """``x[:, ..., i, j] = part`` for the inputs ``x, part, i, j``.
 
     Where an index repeats, every part is added, or else the last one is kept.

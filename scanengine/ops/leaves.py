@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.graph.dtypes import BOOL as BOOL
-from scanengine.graph.dtypes import INDEX as INDEX
-from scanengine.graph.dtypes import DType, named
+from scanengine.graph.dtypes import INDEX, DType, named
 from scanengine.graph.node import Array, Node, Op, Scope, TensorType, Value, apply
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.saving import DTYPE, RECORD, Field, SavedAs

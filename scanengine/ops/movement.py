@@ -16,7 +16,7 @@ from scanengine.graph.validity import Problems, SizesDisagree, disagree, same_sh
 from scanengine.ops.leaves import Constant, constant
 
 
-class Linear(Op):
+class LinearOp(Op):
     """An op that is linear in its float inputs together, and so is its own derivative."""
 
     def jvp(self, result: Value, *tangents: Value | None) -> Value:
@@ -25,7 +25,7 @@ class Linear(Op):
 
 
 @dataclass(frozen=True)
-class Reshape(Linear):
+class Reshape(LinearOp):
     """The same elements in row-major order, in the shape that the sizes give."""
 
     saved_as = SavedAs("reshape")
@@ -71,7 +71,7 @@ class Assume(Reshape):
 
 
 @dataclass(frozen=True)
-class Transpose(Linear):
+class Transpose(LinearOp):
     axes: tuple[int, ...]
 
     saved_as = SavedAs("transpose", {"axes": Field("axes")})
@@ -98,7 +98,7 @@ class Transpose(Linear):
 
 
 @dataclass(frozen=True)
-class Broadcast(Linear):
+class Broadcast(LinearOp):
     """Repeats axes of length 1.
 
     The sizes are the new shape, then a flag for each axis that is 1 where it is repeated.

@@ -16,7 +16,7 @@ from scanengine.graph.sizes import Shape, Size
 from scanengine.graph.validity import Problems, distinct_axes, in_compute_dtype, takes
 from scanengine.ops.elementwise import add, cast, elementwise, multiply, where
 from scanengine.ops.leaves import constant
-from scanengine.ops.movement import Linear, broadcast
+from scanengine.ops.movement import LinearOp, broadcast
 from scanengine.ops.slices import flip
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -158,7 +158,7 @@ def _scaled(x: Value, exponent: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class CumSum(Linear):
+class CumSum(LinearOp):
     axis: int
 
     saved_as = SavedAs("running sum", {"axis": Field("axis")})

@@ -1,6 +1,6 @@
 """Which values a loop offers to its backward loop, which recomputes all others.
 
-`Scan.run` adds them. They are ordinary stacked results from the start, and pruned if nothing reads
+`Scan.run` adds them. They are ordinary stacked results from the start, and dead code if nothing reads
 them. So the forward loop runs once whatever is differentiated, and higher derivatives need no special case.
 """
 

@@ -13,7 +13,7 @@ from scanengine.graph.saving import Field, SavedAs
 from scanengine.graph.sizes import Shape, Size, total
 from scanengine.graph.validity import Problems, SizesDisagree, distinct_axes, same_type, takes
 from scanengine.ops.elementwise import common_shape
-from scanengine.ops.movement import Linear, assume, spread, zeros_like
+from scanengine.ops.movement import LinearOp, assume, spread, zeros_like
 
 
 class Span(NamedTuple):
@@ -58,7 +58,7 @@ def along(shape: Shape, axis: int, span: Span) -> Window:
 
 
 @dataclass(frozen=True)
-class Slice(Linear):
+class Slice(LinearOp):
     saved_as = SavedAs("slice")
 
     def infer(self, sizes: Shape, *inputs: Value) -> TensorType:
@@ -97,7 +97,7 @@ def _is_whole_along(result: Value, axis: int) -> bool:
 
 
 @dataclass(frozen=True)
-class SetSlice(Linear):
+class SetSlice(LinearOp):
     """The first input, with the second written over a window of it, or added to that window."""
 
     adds: bool
@@ -135,7 +135,7 @@ class SetSlice(Linear):
 
 
 @dataclass(frozen=True)
-class Concat(Linear):
+class Concat(LinearOp):
     axis: int
 
     saved_as = SavedAs("concat", {"axis": Field("axis")})

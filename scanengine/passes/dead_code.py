@@ -12,10 +12,10 @@ from scanengine.graph.node import Node, Value
 from scanengine.graph.walk import reachable
 from scanengine.ops.dataflow import needs
 from scanengine.ops.scan import Scan
-from scanengine.passes.rewrite import Rewriter, Roots, Target, has_loops
+from scanengine.passes.rewrite import PassTarget, Rewriter, Roots, has_loops
 
 
-def eliminate_dead_code(roots: Roots, target: Target) -> Roots:
+def eliminate_dead_code(roots: Roots, target: PassTarget) -> Roots:
     """Keep of each loop what `roots` depend on, in one walk of the whole graph."""
     return _Pruning(reachable(roots, needs(roots))).run(roots) if has_loops(roots) else roots
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 from scanengine.graph.node import Value
 from scanengine.ops.scan import Scan
 from scanengine.passes.hoist import gains_from_batching
-from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_loops
 from scanengine.passes.stacking import can_stack, run_stacking
 from scanengine.passes.time_batching import VIEWS, TimeBatcher
 
 
-def defer_products(roots: Roots, target: Target) -> Roots:
+def defer_products(roots: Roots, target: PassTarget) -> Roots:
     return rewrite_loops(roots, lambda loop: _defer(loop, target))
 
 
-def _defer(loop: Scan, target: Target) -> Sequence[Value] | None:
+def _defer(loop: Scan, target: PassTarget) -> Sequence[Value] | None:
     batcher = TimeBatcher(loop)
 
     def can_move(value: Value) -> bool:

@@ -8,10 +8,10 @@ from scanengine.graph.node import Node, Op, Value
 from scanengine.ops.elementwise import Elementwise, in_float64
 from scanengine.ops.scalar_functions import FUNCTIONS
 from scanengine.ops.terms import Term
-from scanengine.passes.rewrite import Roots, Target, rewrite_ops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_ops
 
 
-def expand_formulas(roots: Roots, target: Target) -> Roots:
+def expand_formulas(roots: Roots, target: PassTarget) -> Roots:
     def expand(node: Node) -> Value | None:
         formula = _formula_of(node.op)
         return formula and in_float64(formula, node.inputs, node.outputs[0].dtype)

@@ -17,7 +17,7 @@ from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce
 from scanengine.ops.scan import Scan, sequence_of
 from scanengine.ops.segments import in_segments
-from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_loops
 from scanengine.passes.time_batching import TimeBatcher
 
 _SEGMENT_ROWS = 1024
@@ -25,7 +25,7 @@ _LEAST_SEGMENT = 32
 _SMALL_TEMPORARY = 64
 
 
-def gains_from_batching(node: Node, target: Target) -> bool:
+def gains_from_batching(node: Node, target: PassTarget) -> bool:
     """Whether `node` is a product with so few rows that the device does it better for all steps at once."""
     if not isinstance(node.op, MatMul):
         return False
@@ -34,7 +34,7 @@ def gains_from_batching(node: Node, target: Target) -> bool:
     return not has_enough_rows and not at_most(product(b.shape), _SMALL_TEMPORARY)
 
 
-def _hoistable(loop: Scan, batcher: TimeBatcher, target: Target) -> list[Value]:
+def _hoistable(loop: Scan, batcher: TimeBatcher, target: PassTarget) -> list[Value]:
     if loop.stop is not None or not loop.may_stack:
         return []
     possible = [node for node in loop.nodes if node.outputs[0] in batcher.possible]
@@ -54,7 +54,7 @@ def _reductions_of(products: Sequence[Value], nodes: Sequence[Node]) -> list[Val
     return [x for x in sizes if isinstance(x.op, Reduce)]
 
 
-def segment_loops(roots: Roots, target: Target) -> Roots:
+def segment_loops(roots: Roots, target: PassTarget) -> Roots:
     """A forward loop that stacks nothing hoists a segment at a time, so its memory does not grow with it."""
 
     def segment(loop: Scan) -> Sequence[Value] | None:
@@ -70,7 +70,7 @@ def segment_loops(roots: Roots, target: Target) -> Roots:
     return rewrite_loops(roots, segment)
 
 
-def hoist(roots: Roots, target: Target) -> Roots:
+def hoist(roots: Roots, target: PassTarget) -> Roots:
     def move_out(loop: Scan) -> Sequence[Value] | None:
         batcher = TimeBatcher(loop)
         if _is_plain_map(loop, batcher):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from scanengine.graph.walk import ancestors
 from scanengine.ops.leaves import Lanes, from_size
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite
 
 
-def count_lanes(roots: Roots, target: Target) -> Roots:
+def count_lanes(roots: Roots, target: PassTarget) -> Roots:
     if not any(isinstance(node.op, Lanes) for node in ancestors(roots)):
         return roots
     return rewrite(roots, lambda node: from_size(target.lanes) if isinstance(node.op, Lanes) else None)

@@ -23,7 +23,7 @@ from scanengine.ops.movement import Broadcast, Reshape, assume, broadcast, move_
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import Slice, Span, along, set_slice, take_slice, window_of
 from scanengine.passes.narrowing import Part, narrowed, parts_beneath, resized, source_axes
-from scanengine.passes.rewrite import Rewriter, Roots, Target
+from scanengine.passes.rewrite import PassTarget, Rewriter, Roots
 from scanengine.passes.tails import tail_length
 
 _MAX_PARTS = 64
@@ -44,7 +44,7 @@ class _Read(NamedTuple):
     """All else that it needs."""
 
 
-def read_last_rows(roots: Roots, target: Target) -> Roots:
+def read_last_rows(roots: Roots, target: PassTarget) -> Roots:
     """Three visits per node: to find the reads, to see what else needs a history, and to rebuild."""
     nodes = ancestors(roots, bodies=True)
     if not (reads := _find_reads(nodes)):

@@ -6,10 +6,10 @@ from scanengine.graph.node import Node, Value, apply
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.movement import Transpose, reshape, swap_last, transpose
 from scanengine.ops.product import MatMul
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite
 
 
-def move_transposes(roots: Roots, target: Target) -> Roots:
+def move_transposes(roots: Roots, target: PassTarget) -> Roots:
     return rewrite(roots, _move)
 
 

@@ -10,7 +10,7 @@ from scanengine.graph.sizes import at_most, product
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.movement import Broadcast, assume, broadcast, repeated_axes, reshape
 from scanengine.ops.scan import Scan, ScanSequence, sequence_of
-from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_loops
 from scanengine.passes.stacking import run_stacking
 from scanengine.passes.time_batching import TimeBatcher
 
@@ -20,7 +20,7 @@ _SHORT_ROW = 15
 """Work on rows that are shorter than a vector is better done along time, outside the loop."""
 
 
-def simplify_loops(roots: Roots, target: Target) -> Roots:
+def simplify_loops(roots: Roots, target: PassTarget) -> Roots:
     """One more visit to each body. What it leaves unread is for `eliminate_dead_code` to remove."""
     return rewrite_loops(roots, _simplify)
 

@@ -6,10 +6,10 @@ from scanengine.graph.node import Node, Value
 from scanengine.graph.sizes import Size, minimum
 from scanengine.ops.movement import full, uniform_value
 from scanengine.ops.slices import SetSlice, Span, concatenate, window_of
-from scanengine.passes.rewrite import Roots, Target, rewrite_ops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_ops
 
 
-def pad_by_concatenation(roots: Roots, target: Target) -> Roots:
+def pad_by_concatenation(roots: Roots, target: PassTarget) -> Roots:
     """It comes late, because `simplify` and `sum_after_loops` know a gradient's padding as a `SetSlice`."""
     return rewrite_ops(roots, lambda op: isinstance(op, SetSlice), _pad)
 

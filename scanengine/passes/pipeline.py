@@ -20,7 +20,7 @@ from scanengine.passes.padding import pad_by_concatenation
 from scanengine.passes.products import expand_products, orient_products
 from scanengine.passes.ranges import compute_ranges
 from scanengine.passes.rematerialise import rematerialise
-from scanengine.passes.rewrite import RewriteError, Roots, Target
+from scanengine.passes.rewrite import PassTarget, RewriteError, Roots
 from scanengine.passes.simplify import simplify
 from scanengine.passes.sorting import expand_sorts
 from scanengine.passes.sums import sum_after_loops
@@ -30,7 +30,7 @@ from scanengine.passes.untaken import foresee_branches
 from scanengine.passes.vectorise import vectorise
 from scanengine.passes.verify import is_verifying, verify
 
-Pass = Callable[[Roots, Target], Roots]
+Pass = Callable[[Roots, PassTarget], Roots]
 
 REQUIRED: Sequence[Pass] = (
     count_lanes,
@@ -92,7 +92,7 @@ PIPELINES: dict[str, Sequence[Pass]] = {
 """By ``config.optimizer``."""
 
 
-def optimise(roots: Roots, passes: Sequence[Pass], target: Target) -> Roots:
+def optimise(roots: Roots, passes: Sequence[Pass], target: PassTarget) -> Roots:
     dump("graph.txt", partial(as_text, roots))
     if verifies := is_verifying():
         verify(roots, "before the first pass")

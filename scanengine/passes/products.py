@@ -9,7 +9,7 @@ from scanengine.ops.elementwise import multiply
 from scanengine.ops.movement import Transpose, broadcast, reshape, swap_last
 from scanengine.ops.product import MatMul, matmul
 from scanengine.ops.reduce import reduce
-from scanengine.passes.rewrite import Roots, Target, has_loops, rewrite
+from scanengine.passes.rewrite import PassTarget, Roots, has_loops, rewrite
 
 _TINY = 512
 """A product of at most so many multiplications is not worth a call."""
@@ -21,7 +21,7 @@ def _is_fixed(operand: Value, node: Node) -> bool:
     return bool(node.scopes) and max(node.scopes, key=by_serial) not in operand.node.scopes
 
 
-def orient_products(roots: Roots, target: Target) -> Roots:
+def orient_products(roots: Roots, target: PassTarget) -> Roots:
     """Put the weights on the right, where later passes look for them: ``w @ h`` is ``(h.T @ w.T).T``."""
 
     def orient(node: Node) -> Value | None:
@@ -47,7 +47,7 @@ def _sum_of_terms(a: Value, b: Value) -> Value:
     return reduce("sum", broadcast(terms, (*batch, m, *b.shape[-2:])), [axis])
 
 
-def expand_products(roots: Roots, target: Target) -> Roots:
+def expand_products(roots: Roots, target: PassTarget) -> Roots:
     """Write as a multiplication and a sum, which fuse, each product that tiles would not speed up."""
 
     def expand(node: Node) -> Value | None:

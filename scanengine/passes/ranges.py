@@ -18,14 +18,14 @@ from scanengine.ops.movement import Broadcast, reshape
 from scanengine.ops.scan import Scan, sequence_of
 from scanengine.ops.slices import Span
 from scanengine.passes.narrowing import Part, narrowed, parts_beneath
-from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_loops
 
 _MAX_PARTS = 64
 _FIRST_ROW = Span(0, 1)
 """Its `step` leads to the later ones."""
 
 
-def compute_ranges(roots: Roots, target: Target) -> Roots:
+def compute_ranges(roots: Roots, target: PassTarget) -> Roots:
     """A bounded look beneath each sequence, and one more visit to the bodies that read a range."""
     return rewrite_loops(roots, _compute_in_step)
 

@@ -20,7 +20,7 @@ from scanengine.ops.product import MatMul
 from scanengine.ops.scan import Carry, Scan, ScanSequence, Stack, sequence_of
 from scanengine.ops.segments import segment_bounds, segment_of
 from scanengine.ops.slices import Span, along, set_slice, take_rows, take_slice
-from scanengine.passes.rewrite import Rewriter, Roots, Target
+from scanengine.passes.rewrite import PassTarget, Rewriter, Roots
 
 _LEAST_BYTES = 1 << 15
 _LEAST_SAVING = 2
@@ -29,7 +29,7 @@ _SEGMENT_BYTES = 1 << 21
 _SHORTEST, _LONGEST = 16, 32
 
 
-def rematerialise(roots: Roots, target: Target) -> Roots:
+def rematerialise(roots: Roots, target: PassTarget) -> Roots:
     if not target.rematerialises:
         return roots
     nodes = ancestors(roots, bodies=True)

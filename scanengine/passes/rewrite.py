@@ -15,7 +15,7 @@ from scanengine.ops.scan import Scan
 Roots = tuple[Value, ...]
 
 
-class Target(NamedTuple):
+class PassTarget(NamedTuple):
     """What passes may know of the device."""
 
     product_rows: int | None

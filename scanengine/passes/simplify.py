@@ -17,12 +17,12 @@ from scanengine.ops.leaves import Constant, FromSize, constant, from_size
 from scanengine.ops.movement import broadcast, uniform_value
 from scanengine.passes.arithmetic import simplify_arithmetic
 from scanengine.passes.movement import simplify_movement
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite
 
 _MAX_FOLDED = 1024
 
 
-def simplify(roots: Roots, target: Target) -> Roots:
+def simplify(roots: Roots, target: PassTarget) -> Roots:
     known: dict[Hashable, Value] = {}
 
     def merged(value: Value, depth: int) -> Value:

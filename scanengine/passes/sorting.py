@@ -21,7 +21,7 @@ from scanengine.ops.movement import assume, broadcast, full, move_axes, reshape
 from scanengine.ops.order import ArgSort, OfLines, SearchSorted, TopK, take_from_lines
 from scanengine.ops.reduce import identity_of, reduce
 from scanengine.ops.slices import Span, along, concatenate, take_rows, take_slice
-from scanengine.passes.rewrite import Roots, Target, rewrite_ops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_ops
 
 _SHORT = 128
 """On a line of at most so many elements, comparing every pair is fastest."""
@@ -34,7 +34,7 @@ _LAST = 2**62
 """A tiebreak after that of every element."""
 
 
-def expand_sorts(roots: Roots, target: Target) -> Roots:
+def expand_sorts(roots: Roots, target: PassTarget) -> Roots:
     return rewrite_ops(roots, lambda op: isinstance(op, OfLines), _expanded)
 
 

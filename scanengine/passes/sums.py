@@ -6,7 +6,7 @@ A carry that is only ever added to is a sum over time, and can be taken apart te
     sum of g[t].sum(axis=0)       ->  add up g as it is, and sum its rows once
     sum of scatters of g[t]       ->  stack the indices and g, and scatter once
 
-Besides saving work, that leaves nothing in the loop that mixes the rows of a batch.
+Besides saving work, that leaves nothing in the loop that mixes batch items.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from scanengine.ops.movement import (
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce, reduce
 from scanengine.ops.scan import Carry, Scan
-from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_loops
 from scanengine.passes.stacking import can_stack, run_stacking
 from scanengine.passes.time_batching import TimeBatcher
 
@@ -58,12 +58,12 @@ class _Term(NamedTuple):
         return apply(value.op, [total, *value.inputs[1:]]) if self.is_scatter else add(total, value)
 
 
-def sum_after_loops(roots: Roots, target: Target) -> Roots:
+def sum_after_loops(roots: Roots, target: PassTarget) -> Roots:
     return rewrite_loops(roots, lambda loop: _Sums(loop, target).take_apart())
 
 
 class _Sums:
-    def __init__(self, loop: Scan, target: Target) -> None:
+    def __init__(self, loop: Scan, target: PassTarget) -> None:
         self.loop = loop
         self.target = target
         self.wanted: list[Value] = []
@@ -172,7 +172,7 @@ def _commutes_with_sums(value: Value) -> bool:
     return is_cast or isinstance(op, Reshape | Transpose)
 
 
-def _is_small(a: Value, g: Value, target: Target) -> bool:
+def _is_small(a: Value, g: Value, target: PassTarget) -> bool:
     """Whether a step adds the product to its total in less time than it would take to store the factors."""
     count = a.shape[0] * g.shape[1]
     is_in_registers = target.product_rows is not None and at_most(count, _SMALL_MATRIX)

@@ -16,7 +16,7 @@ from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import Reshape, is_filled_with
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import SetSlice
-from scanengine.passes.rewrite import Rewriter, Roots, Target, rewrite_ops
+from scanengine.passes.rewrite import PassTarget, Rewriter, Roots, rewrite_ops
 
 _FEW_TERMS = 1 << 13
 """So many equal terms drift by about 1e-4."""
@@ -24,7 +24,7 @@ _LARGE_TABLE = 1 << 16
 """A total of so many elements would leave the cache if it were widened, and slow every step."""
 
 
-def widen_totals(roots: Roots, target: Target) -> Roots:
+def widen_totals(roots: Roots, target: PassTarget) -> Roots:
     wide: set[Value] = set()
     # An enclosing loop is the later node, and its totals take in those of the loops inside.
     for node in reversed(ancestors(roots, bodies=True)):
@@ -36,7 +36,7 @@ def widen_totals(roots: Roots, target: Target) -> Roots:
     return _Widening(wide).run(roots) if wide else roots
 
 
-def widen_scatters(roots: Roots, target: Target) -> Roots:
+def widen_scatters(roots: Roots, target: PassTarget) -> Roots:
     """The same for the gradient of one lookup of many indices. Their number decides, at run time."""
     return rewrite_ops(roots, lambda op: isinstance(op, Scatter) and op.is_gradient, _widened_scatter)
 

@@ -14,7 +14,7 @@ from scanengine.ops.elementwise import Elementwise, elementwise
 from scanengine.ops.movement import Assume, Broadcast, assume, broadcast, repeated_axes
 from scanengine.ops.reduce import COMBINERS, Reduce
 from scanengine.ops.slices import Concat, Slice, Span, along, window_of
-from scanengine.passes.rewrite import Roots, Target, rewrite
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite
 
 _MOST_PARTS = 4
 _SMALL = 16
@@ -22,7 +22,7 @@ _SMALL = 16
 _MAX_DEPTH = 8
 
 
-def unstack(roots: Roots, target: Target) -> Roots:
+def unstack(roots: Roots, target: PassTarget) -> Roots:
     @functools.cache
     def part(x: Value, axis: int, at: int, depth: int) -> Value | None:
         """Row `at` of `x` along `axis`, which it keeps."""

@@ -16,14 +16,14 @@ from scanengine.ops.predicates import Branch
 from scanengine.ops.reduce import reduce
 from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
-from scanengine.passes.rewrite import Roots, Target, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_loops
 from scanengine.passes.time_batching import VIEWS, TimeBatcher
 
 _CHEAP = 1024
 """Work on so few elements costs no more than to look through the steps."""
 
 
-def foresee_branches(roots: Roots, target: Target) -> Roots:
+def foresee_branches(roots: Roots, target: PassTarget) -> Roots:
     """A condition that no carry reaches becomes "it holds at some step, and it holds at this one"."""
     return rewrite_loops(roots, _foresee)
 

@@ -31,8 +31,8 @@ from scanengine.ops.regions import lazy_reads
 from scanengine.ops.scan import Scan
 from scanengine.ops.slices import Concat, SetSlice, Slice
 from scanengine.shapecheck.faults import Code, Obligation
-from scanengine.shapecheck.places import Places
-from scanengine.shapecheck.sites import Clock, Site, clock_of, returned_by
+from scanengine.shapecheck.nesting import Nestings
+from scanengine.shapecheck.sites import CheckSite, LoopPosition, clock_of, returned_by
 
 Made = list[Value]
 """Arrays of levels, which are not 0 where a primitive has made a NaN or an infinity."""
@@ -42,14 +42,14 @@ _BOUNDED = {"where", "negative", "absolute", "sign", "maximum", "minimum", "floo
 """Common scalar functions that need no check, since their result is never worse than their operands."""
 
 
-def finite_sites(roots: Sequence[Value]) -> list[Site]:
+def finite_sites(roots: Sequence[Value]) -> list[CheckSite]:
     """The checks for all of a program, forward and backward."""
     scans = (node for node in ancestors(roots, bodies=True) if isinstance(node.op, Scan))
     forward = {node.origin.differentiated(): node for node in scans if not node.origin.backward}
 
-    levels_of, places = functools.cache(_levels), Places(roots, lazy_reads)
+    levels_of, places = functools.cache(_levels), Nestings(roots, lazy_reads)
 
-    def sites(loops: tuple[Scan, ...]) -> Iterator[Site]:
+    def sites(loops: tuple[Scan, ...]) -> Iterator[CheckSite]:
         nodes = loops[-1].nodes if loops else block(roots, None)
         # What a backward loop computes again of its forward loop has been checked there.
         is_backward = bool(loops) and loops[-1].step.node.origin in forward
@@ -57,7 +57,7 @@ def finite_sites(roots: Sequence[Value]) -> list[Site]:
         for result, made in _operations(returned_by(loops[-1]) if loops else roots, fresh, levels_of):
             check = _check(result, levels_of(result), made)
             for within, predicates in places.reached(result.node):
-                yield Site(check, within, predicates, result.node.serial, _clocks(within, forward))
+                yield CheckSite(check, within, predicates, result.node.serial, _clocks(within, forward))
         for node in fresh:
             if isinstance(node.op, Scan) and not _is_internal(node):
                 yield from sites((*loops, node.op))
@@ -75,9 +75,9 @@ def _is_internal(node: Node) -> bool:
     )
 
 
-def _clocks(loops: Sequence[Scan], forward: dict[Origin, Node]) -> tuple[Clock, ...]:
+def _clocks(loops: Sequence[Scan], forward: dict[Origin, Node]) -> tuple[LoopPosition, ...]:
     """A backward loop is said to be at the step of the forward loop whose gradient it is working on."""
-    clocks: list[Clock] = []
+    clocks: list[LoopPosition] = []
     for outer, loop in zip((None, *loops), loops, strict=False):
         origin, position = loop.step.node.origin, loop.step.as_size()
         node = forward.get(origin)
@@ -89,7 +89,7 @@ def _clocks(loops: Sequence[Scan], forward: dict[Origin, Node]) -> tuple[Clock, 
             position = position + steps - loop.length
         elif source.checkpoint is not None and outer is not None and outer.step.node.origin == origin:
             position = clocks.pop().step * source.checkpoint + position
-        clocks.append(Clock(clock_of(loop).title, position, steps, ()))
+        clocks.append(LoopPosition(clock_of(loop).title, position, steps, ()))
     return tuple(clocks)
 
 

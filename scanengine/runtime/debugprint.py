@@ -39,8 +39,8 @@ def debugprint(x: Any, *, file: TextIO | Literal["str"] | None = None, origins: 
             raise ValueError("a jit function has no graph until it has been called")
         x = x._latest
     if isinstance(x, Function):
-        written = x._written
-        outputs, updates = list(written.outputs), dict(zip(written.updated, written.updates, strict=True))
+        traced = x._traced
+        outputs, updates = list(traced.outputs), dict(zip(traced.updated, traced.updates, strict=True))
     else:
         outputs, updates = _values_in(x), {}
     roots = [*outputs, *updates, *updates.values()]

@@ -20,7 +20,7 @@ from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.faults import Failure
 from scanengine.shapecheck.phases import Phases
 from scanengine.shapecheck.report import error_for, memory_error
-from scanengine.shapecheck.sites import Site
+from scanengine.shapecheck.sites import CheckSite
 from scanengine.shapecheck.verbose import Evidence, Stored, stored
 
 Dims = dict[Atom, int]
@@ -30,21 +30,21 @@ Dims = dict[Atom, int]
 class Diagnosis:
     """Each method returns the error to raise. `arrays` are the arguments, then the shared values."""
 
-    written: TracedProgram
+    traced: TracedProgram
     phases: Phases
     backend: Backend
     settings: Config
     made_at: Origin
 
-    def of_build(self, site: Site) -> Exception:
+    def of_build(self, site: CheckSite) -> Exception:
         return error_for(
-            site.failure("build", {}), self.written.roots, Evidence() if self._is_verbose else None
+            site.failure("build", {}), self.traced.roots, Evidence() if self._is_verbose else None
         )
 
     def of_arguments(self, failure: Failure, arrays: Sequence[Any]) -> Exception:
         return self._error(failure, None, arrays)
 
-    def of_shapes(self, site: Site, arrays: Sequence[Any], dims: Dims) -> Exception:
+    def of_shapes(self, site: CheckSite, arrays: Sequence[Any], dims: Dims) -> Exception:
         """For a check on shapes. One on integers that was made earlier outside any loop comes first."""
         earlier = [
             each
@@ -92,7 +92,7 @@ class Diagnosis:
         storage = self._storage(arrays, buffers) if self._is_verbose else None
         origin = self._at_this_call(error.origin)
         return memory_error(
-            origin, error.requested, self.backend.name, self.written.roots, Substitution(dims), storage
+            origin, error.requested, self.backend.name, self.traced.roots, Substitution(dims), storage
         )
 
     @property
@@ -101,13 +101,13 @@ class Diagnosis:
 
     def _first_fault(
         self,
-        sites: Sequence[Site],
+        sites: Sequence[CheckSite],
         unknowable: Collection[Value],
         host: Backend,
         arrays: Sequence[Any],
         dims: Dims,
     ) -> Fault | None:
-        computation = guarded(self.written, sites, "preflight", dims, unknowable)
+        computation = guarded(self.traced, sites, "preflight", dims, unknowable)
         try:
             if computation.token is not None:
                 Preflight(computation, host, self.settings).run(arrays, dims)
@@ -116,14 +116,18 @@ class Diagnosis:
         return None
 
     def _error(
-        self, failure: Failure, site: Site | None, arrays: Sequence[Any], buffers: Sequence[BufferRecord] = ()
+        self,
+        failure: Failure,
+        site: CheckSite | None,
+        arrays: Sequence[Any],
+        buffers: Sequence[BufferRecord] = (),
     ) -> Exception:
         evidence = None
         if self._is_verbose:
-            operands = replay(self.written, site, arrays, failure.known) if site else []
+            operands = replay(self.traced, site, arrays, failure.known) if site else []
             evidence = Evidence(operands, self._storage(arrays, buffers))
         blamed = self._at_this_call(failure.origin)
-        return error_for(failure, self.written.roots, evidence, blamed)
+        return error_for(failure, self.traced.roots, evidence, blamed)
 
     def _at_this_call(self, origin: Origin) -> Origin:
         """A layer called on arrays compiles at its first call, but a fault belongs to the present one."""
@@ -132,11 +136,11 @@ class Diagnosis:
         return origin.called_from(now) if is_cached else origin
 
     def _storage(self, arrays: Sequence[Any], buffers: Sequence[BufferRecord]) -> dict[str, Sequence[Stored]]:
-        inputs = [stored(*pair) for pair in zip(self.written.inputs, arrays, strict=True)]
-        count, held = len(self.written.arguments), [each for each in buffers if each.nbytes != 0]
+        inputs = [stored(*pair) for pair in zip(self.traced.inputs, arrays, strict=True)]
+        count, held = len(self.traced.arguments), [each for each in buffers if each.nbytes != 0]
         return {"arguments": inputs[:count], "shared variables": inputs[count:], "buffers": held}
 
 
-def _steps_of(site: Site) -> Sequence[Value]:
+def _steps_of(site: CheckSite) -> Sequence[Value]:
     """All that the outermost loop around `site` computes, which a check in it may have to wait for."""
     return site.loops[0].step_results() if site.loops else ()

@@ -57,7 +57,7 @@ class Differentiable:
 
     def __init__(self, original: Function) -> None:
         self._original = original
-        written = original._written
+        written = original._traced
         self.function = _with_shared_as_arguments(original) if written.shared else original
         self.results = written.outputs
         self.has_updates = bool(written.updated)
@@ -89,7 +89,7 @@ class Differentiable:
             checked, (variant, dims) = function._checked(arrays, {})
             if (passes := self._passes_for(variant, request)) and passes.serves(dims):
                 found = function._execute(passes.forward, checked, dims)
-                count = len(function._written.outputs)
+                count = len(function._traced.outputs)
                 return found[:count], Tape(request, passes, dims, found[count:])
         return function(*arrays), None
 
@@ -109,7 +109,7 @@ class Differentiable:
     def pullback(self, request: Request) -> Differentiable:
         """The gradients as a function of the arguments and the cotangents, for higher orders."""
         if request not in self._pullbacks:
-            written = self.function._written
+            written = self.function._traced
             results = [written.outputs[at] for at in request.seeded]
             cotangents = [new_input(y.dtype, tuple(dim(None).size for _ in y.shape)) for y in results]
             gradients = _gradients(written, request, list(map(_conformed, cotangents, results)))
@@ -120,7 +120,7 @@ class Differentiable:
     def connected(self, request: Request) -> Request:
         """`request`, less the arguments and the results that no path of floats joins."""
         if request not in self._connections:
-            written = self.function._written
+            written = self.function._traced
             results = [written.outputs[at] for at in request.seeded]
             arguments = [written.arguments[at] for at in request.wanted]
             active = active_values(block(results, None), results, arguments, ())
@@ -145,7 +145,7 @@ class _Passes:
         self._backend, self._settings = function._backend, function._settings
         self._halves, self._phases = halves, phases
         self._has_own_checks = len(phases.on_shapes) > len(function._phases.on_shapes)
-        known = [atom for atom, _, _ in own_dims(function._written.arguments, ())]
+        known = [atom for atom, _, _ in own_dims(function._traced.arguments, ())]
         self.dims = own_dims(halves.backward.inputs, known)
         """The sizes of cotangents and residuals that the arguments' shapes do not give."""
 
@@ -168,8 +168,8 @@ class _Passes:
 
 def _passes(function: Function, variant: Variant, request: Request) -> _Passes | None:
     """None where the backward pass has guards or sums over ranks, which only a whole function makes."""
-    written, settings = function._written, function._settings
-    if written.exchanges or settings.check_finite:
+    written, settings = function._traced, function._settings
+    if written.allreduces or settings.check_finite:
         return None
     results = [written.outputs[at] for at in request.seeded]
     cotangents = tuple(map(input_like, results))
@@ -207,7 +207,7 @@ def _conformed(cotangent: Value, result: Value) -> Value:
 
 
 def _with_shared_as_arguments(function: Function) -> Function:
-    written = function._written
+    written = function._traced
     arguments = {x: input_like(x) for x in written.shared}
     roots = Rebuilder(values=arguments).run((*written.outputs, *written.updates))
     return _like(function, [*written.arguments, *arguments.values()], roots)
@@ -215,6 +215,6 @@ def _with_shared_as_arguments(function: Function) -> Function:
 
 def _like(function: Function, inputs: Sequence[Value], outputs: Sequence[Value]) -> Function:
     """Another function, with the settings of `function`."""
-    in_order, exchanges = allreduce.in_turn(outputs)
-    written = TracedProgram(tuple(inputs), (), tuple(in_order), (), (), exchanges)
+    in_order, allreduces = allreduce.in_turn(outputs)
+    written = TracedProgram(tuple(inputs), (), tuple(in_order), (), (), allreduces)
     return Function(written, list, function._settings, False, function.name)

@@ -17,7 +17,7 @@ from scanengine.perform import Entry
 from scanengine.runtime.function import Function
 
 
-class Operand(NamedTuple):
+class EntryArray(NamedTuple):
     """A row-major array, aligned to its items. No result may overlap another array."""
 
     dtype: DType
@@ -29,8 +29,8 @@ class EntryPoint(NamedTuple):
 
     function: int
     handle: int
-    arguments: list[Operand]
-    results: list[Operand]
+    arguments: list[EntryArray]
+    results: list[EntryArray]
     owner: Entry
 
 
@@ -43,8 +43,8 @@ def entry_point(f: Function, *examples: Any) -> EntryPoint:
         If `f` is not compiled for the CPU, has shared variables or sums over ranks, or gives a result whose
         shape depends on its arguments' values.
     """
-    written = f._written
-    if written.shared or written.updated or written.exchanges:
+    traced = f._traced
+    if traced.shared or traced.updated or traced.allreduces:
         raise ValueError(
             f"{f!r} has no C entry point: it uses shared variables, random streams or other ranks"
         )
@@ -54,16 +54,16 @@ def entry_point(f: Function, *examples: Any) -> EntryPoint:
     program, preflight = variant.program, variant.preflight
     assert isinstance(program, CompiledProgram)
     results = []
-    for at, (output, shape) in enumerate(zip(written.outputs, program.result_shapes(dims), strict=True)):
+    for at, (output, shape) in enumerate(zip(traced.outputs, program.result_shapes(dims), strict=True)):
         sizes = tuple(size for size in shape if isinstance(size, int))
         if len(sizes) < len(shape):
             raise ValueError(f"{f!r} has no C entry point: the shape of result {at} depends on values")
-        results.append(Operand(output.dtype, sizes))
+        results.append(EntryArray(output.dtype, sizes))
     stages = [(program.bytecode, list(range(len(arrays))))]
     if preflight is not None:
         assert isinstance(preflight.executable, CompiledProgram)
         stages.insert(0, (preflight.executable.bytecode, preflight.positions))
     entry = Entry(stages, dims, variant)
     return EntryPoint(
-        entry.function, entry.handle, [Operand(x.dtype, x.shape) for x in arrays], results, entry
+        entry.function, entry.handle, [EntryArray(x.dtype, x.shape) for x in arrays], results, entry
     )

@@ -63,36 +63,36 @@ class Function:
     """A compiled program. Make one with `function`."""
 
     def __init__(
-        self, written: TracedProgram, layout: Any, settings: Config, allow_downcast: bool, name: str | None
+        self, traced: TracedProgram, layout: Any, settings: Config, allow_downcast: bool, name: str | None
     ) -> None:
         """`layout` is None for no result, ``...`` for a bare one, or a list of keys for a dict."""
         self.name = name
         self.stats = Stats()
         self.profile = Profile() if settings.profile else None
         """The time of all calls by line of source, if the function was made under ``config.profile``."""
-        self._written = written
+        self._traced = traced
         self._layout = layout
         self._settings = settings
         self._allow_downcast = allow_downcast
-        self._phases = Phases(written.roots, strict_dims=settings.strict_dims)
+        self._phases = Phases(traced.roots, strict_dims=settings.strict_dims)
         self._backend = backend_for(settings.device)
-        self._diagnosis = Diagnosis(written, self._phases, self._backend, settings, current_origin())
+        self._diagnosis = Diagnosis(traced, self._phases, self._backend, settings, current_origin())
         if site := self._phases.first_broken({}):
             raise self._diagnosis.of_build(site)
         if is_verifying():
-            verify(written.roots, "as written", is_written=True)
-        self._specialiser = Specialiser(written.roots)
+            verify(traced.roots, "as written", is_written=True)
+        self._specialiser = Specialiser(traced.roots)
         self._variants: list[Variant] = []
         self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
         self._arguments = [
-            Declaration(x, titled("argument", x.name, at)) for at, x in enumerate(written.arguments)
+            Declaration(x, titled("argument", x.name, at)) for at, x in enumerate(traced.arguments)
         ]
-        self._dtypes = [x.dtype for x in written.arguments]
-        self._shared = [Declaration(x, titled("shared variable", x.name)) for x in written.shared]
-        self._storages = _storages(written.shared)
-        self._updated = _storages(written.updated)
+        self._dtypes = [x.dtype for x in traced.arguments]
+        self._shared = [Declaration(x, titled("shared variable", x.name)) for x in traced.shared]
+        self._storages = _storages(traced.shared)
+        self._updated = _storages(traced.updated)
         # Two calls must not mix their sums over ranks either.
-        writes = frozenset[object]([*self._updated, *([_world] if written.exchanges else [])])
+        writes = frozenset[object]([*self._updated, *([_world] if traced.allreduces else [])])
         self._claim = Claim(writes, frozenset(self._storages))
         self._planning = new_lock()
 
@@ -132,14 +132,14 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = {name: value for name, value in vars(self._settings).items() if name not in PATHS}
-        return _restore, (self._written, self._layout, settings, self._allow_downcast, self.name)
+        return _restore, (self._traced, self._layout, settings, self._allow_downcast, self.name)
 
     def __repr__(self) -> str:
         return f"<function{f' {self.name}' if self.name else ''} on {self.device}>"
 
     def _run_and_update(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        count = len(self._written.outputs)
-        with (_world.current if self._written.exchanges else _world.ALONE).together():
+        count = len(self._traced.outputs)
+        with (_world.current if self._traced.allreduces else _world.ALONE).together():
             results = self._run(args, kwargs)
         Storage.replace_all(self._updated, results[count:])
         return results[:count]
@@ -152,7 +152,7 @@ class Function:
             for at, storage in enumerate(self._storages, len(self._arguments)):
                 arrays[at] = storage.move(arrays[at], resident)
         results = self._execute(variant.program, arrays, dims)
-        count = len(self._written.outputs)
+        count = len(self._traced.outputs)
         if count and type(results[0]) is not ndarray and not any(map(is_on_gpu, (*args, *kwargs.values()))):
             results[:count] = [result.get() for result in results[:count]]
         return results
@@ -214,9 +214,9 @@ class Function:
             variant = next((each for each in self._variants if each.assumptions.hold(dims)), None)
             if variant is None:
                 if isinstance(self._backend, AutoBackend):
-                    self._backend.choose(self._written.roots, dims, arrays)
+                    self._backend.choose(self._traced.roots, dims, arrays)
                 assumptions = self._specialiser.assumptions_for(dims)
-                variant = Variant(self._written, self._phases, assumptions, self._backend, self._settings)
+                variant = Variant(self._traced, self._phases, assumptions, self._backend, self._settings)
                 self._variants.append(variant)
                 self.stats.compiles += 1
             if len(self._plans) >= _MAX_SIGNATURES:
@@ -224,8 +224,8 @@ class Function:
             return self._plans.setdefault(shapes, _Plan(variant, dims))
 
 
-def _restore(written: TracedProgram, layout: Any, settings: dict[str, Any], *rest: Any) -> Function:
-    return Function(written, layout, Config(vars(config) | settings), *rest)
+def _restore(traced: TracedProgram, layout: Any, settings: dict[str, Any], *rest: Any) -> Function:
+    return Function(traced, layout, Config(vars(config) | settings), *rest)
 
 
 def _storages(values: Sequence[Any]) -> list[Storage]:
@@ -288,7 +288,7 @@ def function(
         refuse_as_output(outputs)
     pairs = list(givens.items() if isinstance(givens, Mapping) else givens or ())
     replaced = variables_in([old for old, _ in pairs], "givens")
-    written = close_over(
+    traced = close_over(
         variables_in(inputs, "the inputs"),
         [as_tensor(result) for result in results],
         read_updates(updates),
@@ -296,7 +296,7 @@ def function(
         no_default_updates=no_default_updates,
         on_unused_input=on_unused_input,
     )
-    warn_if_unrolled(written.roots)
+    warn_if_unrolled(traced.roots)
     settings = Config({**vars(config), **({} if device is None else {"device": device})})
     with without_full_collections():
-        return Function(written, layout, settings, bool(allow_input_downcast), name)
+        return Function(traced, layout, settings, bool(allow_input_downcast), name)

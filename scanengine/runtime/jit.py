@@ -35,7 +35,7 @@ from scanengine.runtime.jit_updates import Applied, OwnState, holds_updates, in_
 from scanengine.runtime.profile import Profile
 from scanengine.runtime.static import static_key
 from scanengine.runtime.watching import Snapshot, Watched, watching
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._variable import TensorVariable
 
 _PLAIN = frozenset([np.ndarray, *NUMBERS, *np.sctypeDict.values()])
@@ -61,13 +61,13 @@ _applied: ContextVar[list[Applied] | None] = ContextVar("applied", default=None)
 
 class _Trace(NamedTuple):
     function: Function
-    of_results: nests.Structure | None
+    of_results: pytrees.Structure | None
     snapshot: Snapshot | None
     """What it read from modules, if anything."""
     drops_updates: bool
 
 
-class _Call(NamedTuple):
+class _Arguments(NamedTuple):
     """The arguments of one call, by the names that messages give them."""
 
     positional: int
@@ -127,7 +127,7 @@ class Jitted:
         if drops_updates:
             warnings.warn(_NOT_APPLIED, stacklevel=2)
         results = compiled(*leaves)
-        return results[0] if of_results is None else nests.unflatten(of_results, results)
+        return results[0] if of_results is None else pytrees.unflatten(of_results, results)
 
     def check(self, /, *args: Any, **kwargs: Any) -> None:
         """Run the preflight alone: raise what a call would raise before its first kernel."""
@@ -171,7 +171,7 @@ class Jitted:
             leaves, layout = self._taken_apart(args, kwargs)
         elif not _PLAIN.issuperset(map(type, args)):
             has_module = any(isinstance(x, Watched) for x in args)
-            leaves, layout = self._taken_apart(args, kwargs) if has_module else nests.flatten(args)
+            leaves, layout = self._taken_apart(args, kwargs) if has_module else pytrees.flatten(args)
         if not _PLAIN.issuperset(map(type, leaves)):
             leaves = list(map(imported, leaves))
         kinds = tuple(map(kind_of, leaves))
@@ -186,7 +186,7 @@ class Jitted:
         self._latest = trace.function
         return trace, leaves
 
-    def _current_trace(self, key: Hashable, call: _Call, leaves: Sequence[Any]) -> _Trace:
+    def _current_trace(self, key: Hashable, call: _Arguments, leaves: Sequence[Any]) -> _Trace:
         """The trace for the modules as they are now, which is made if there is none."""
         with self._tracing:
             traces = self._traces.get(key, ())
@@ -206,33 +206,35 @@ class Jitted:
         bound = self._signature.bind(*args, **kwargs)
         return bound.args, dict(sorted(bound.kwargs.items()))
 
-    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         names = self._names + [f"args[{at}]" for at in range(len(args) - len(self._names))]
-        return _Call(len(args), dict(zip(names, args, strict=False)) | kwargs)
+        return _Arguments(len(args), dict(zip(names, args, strict=False)) | kwargs)
 
     def _taken_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
         """The leaves, and a key for all the rest."""
         call = self._named(args, kwargs)
-        leaves, structure = nests.flatten(traced := self._traced_part(call))
+        leaves, structure = pytrees.flatten(traced := self._traced_part(call))
         static = [(name, static_key(x, name)) for name, x in call.arguments.items() if name not in traced]
         return leaves, (structure, *static)
 
-    def _traced_part(self, call: _Call) -> dict[str, Any]:
+    def _traced_part(self, call: _Arguments) -> dict[str, Any]:
         given = call.arguments.items()
         return {name: x for name, x in given if name not in self._static and not isinstance(x, Watched)}
 
-    def _variables(self, call: _Call, make: Callable[[Any, str], TensorVariable]) -> list[TensorVariable]:
+    def _variables(
+        self, call: _Arguments, make: Callable[[Any, str], TensorVariable]
+    ) -> list[TensorVariable]:
         """One for each leaf, from the leaf and its name."""
-        nested = ((name, *nests.flatten(x)) for name, x in self._traced_part(call).items())
+        nested = ((name, *pytrees.flatten(x)) for name, x in self._traced_part(call).items())
         return [
             make(leaf, path)
             for name, leaves, structure in nested
-            for leaf, path in zip(leaves, nests.paths(structure, name), strict=True)
+            for leaf, path in zip(leaves, pytrees.paths(structure, name), strict=True)
         ]
 
-    def _apply(self, call: _Call, variables: list[TensorVariable]) -> Any:
-        _, structure = nests.flatten(self._traced_part(call))
-        items = list((call.arguments | nests.unflatten(structure, variables)).items())
+    def _apply(self, call: _Arguments, variables: list[TensorVariable]) -> Any:
+        _, structure = pytrees.flatten(self._traced_part(call))
+        items = list((call.arguments | pytrees.unflatten(structure, variables)).items())
         return self._fn(*(x for _, x in items[: call.positional]), **dict(items[call.positional :]))
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -254,14 +256,14 @@ class Jitted:
         applied.append(Applied.now(updates))
         return results
 
-    def _trace(self, call: _Call, leaves: Sequence[Any]) -> _Trace:
+    def _trace(self, call: _Arguments, leaves: Sequence[Any]) -> _Trace:
         """`leaves` are those of `call`, with other libraries' GPU arrays imported."""
         pending = iter(leaves)
         inputs, began = self._variables(call, lambda _, name: input_for(next(pending), name)), watermark()
         applied: list[Applied] = []
         token = _applied.set(applied)
         try:
-            with watching() as log, nests.suggesting_arrays(self._traced_part(call)):
+            with watching() as log, pytrees.suggesting_arrays(self._traced_part(call)):
                 results, updates = self._apply(call, inputs), Updates()
         finally:
             _applied.reset(token)
@@ -270,10 +272,10 @@ class Jitted:
         if isinstance(results, Updates) and not results:
             raise TypeError(NOT_AN_OUTPUT)
         results, updates = in_sequence(applied, results, updates)
-        outputs, of_results = nests.flatten(results)
+        outputs, of_results = pytrees.flatten(results)
         for output in outputs:
             if not isinstance(output, TensorVariable) and kind_of(output) is None:
-                raise TypeError(f"a jit function returns nests of arrays, but one result is {output!r}")
+                raise TypeError(f"a jit function returns pytrees of arrays, but one result is {output!r}")
         name = getattr(self, "__name__", None)
         compiled = function(
             inputs, outputs, updates=updates, device=self._device, on_unused_input="ignore", name=name
@@ -307,9 +309,9 @@ def jit(
     static: Iterable[str] = (),
     apply_updates: bool = False,
 ) -> Any:
-    """Compile `fn`, which takes and returns nests of arrays. It also serves as a decorator.
+    """Compile `fn`, which takes and returns pytrees of arrays. It also serves as a decorator.
 
-    `fn` is traced once for each combination of nests, dtypes and ranks. Its arguments' shapes are
+    `fn` is traced once for each combination of pytrees, dtypes and ranks. Its arguments' shapes are
     symbolic, so other lengths need no new trace, and Python numbers are weak scalars. Called on
     symbolic variables, or while another function or a step is traced, it joins that graph.
     It is traced again when an attribute that it read from a module has changed, as by ``eval()``.

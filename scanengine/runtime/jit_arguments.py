@@ -12,7 +12,7 @@ from scanengine.graph.dtypes import DType, category_of
 from scanengine.graph.sizes import dim
 from scanengine.ops.leaves import constant, new_input
 from scanengine.shapecheck.data import read_array
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import as_tensor, to_dtype
 from scanengine.tensor._shared import SharedVariable, Storage
 from scanengine.tensor._variable import TensorVariable
@@ -87,8 +87,8 @@ def with_originals(results: Any, stand_ins: list[TensorVariable]) -> Any:
     """`results`, in terms of the shared variables that were passed, so that the caller can update them."""
     originals = {id(x): x._original for x in stand_ins if isinstance(x, _SharedArgument)}
 
-    def restored(nest: Any) -> Any:
-        return nests.map_leaves(original, nest, lambda x: isinstance(x, dict))
+    def restored(tree: Any) -> Any:
+        return pytrees.map_leaves(original, tree, lambda x: isinstance(x, dict))
 
     def original(x: Any) -> Any:
         if isinstance(x, dict):  # in place, since an optimiser is a dict with state of its own

@@ -11,7 +11,7 @@ from scanengine.graph.rebuild import Rebuilder
 from scanengine.loops.protocol import Updates, read_updates
 from scanengine.loops.states import as_state
 from scanengine.shapecheck.faults import Code
-from scanengine.tensor import _pytrees as nests
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._shared import SharedVariable
 from scanengine.tensor._variable import TensorVariable
 
@@ -21,7 +21,7 @@ def _is_updates(x: Any) -> bool:
 
 
 def holds_updates(results: Any) -> bool:
-    return nests.holds(results, _is_updates)
+    return pytrees.holds(results, _is_updates)
 
 
 def _is_pair(x: Any) -> bool:
@@ -47,14 +47,14 @@ def take_updates(results: Any) -> tuple[Any, Updates]:
         pairs.extend(x.items())
         return None
 
-    return nests.map_leaves(without, results, is_taken), read_updates(pairs)
+    return pytrees.map_leaves(without, results, is_taken), read_updates(pairs)
 
 
 def _substituted(
     results: Any, updates: Updates, values: Mapping[Value, Value], since: int
 ) -> tuple[Any, Updates]:
     """Both, as if the nodes made after the serial `since` had read `values` in the place of their keys."""
-    leaves, structure = nests.flatten(results)
+    leaves, structure = pytrees.flatten(results)
     rebuilder = Rebuilder(values=values, enter=lambda value: value.node.serial > since)
     rebuilder.run(x._value for x in (*leaves, *updates.values()) if isinstance(x, TensorVariable))
 
@@ -63,7 +63,7 @@ def _substituted(
             return x
         return TensorVariable(value, weak=x._weak)
 
-    return nests.unflatten(structure, map(rebuilt, leaves)), Updates(
+    return pytrees.unflatten(structure, map(rebuilt, leaves)), Updates(
         {x: rebuilt(y) for x, y in updates.items()}
     )
 

@@ -14,12 +14,12 @@ from scanengine.lowering.backend import Backend, Computation
 from scanengine.ops.leaves import new_input
 from scanengine.runtime.traced import TracedProgram
 from scanengine.shapecheck.guards import with_guards
-from scanengine.shapecheck.sites import Site
+from scanengine.shapecheck.sites import CheckSite
 
 
 def guarded(
-    written: TracedProgram,
-    sites: Sequence[Site],
+    traced: TracedProgram,
+    sites: Sequence[CheckSite],
     phase: str,
     atoms: Mapping[Atom, Size],
     unknowable: Collection[Value] = (),
@@ -27,11 +27,11 @@ def guarded(
     """The program as a device takes it: with `atoms` substituted, and a guard for each of `sites`."""
     known = Substitution(atoms)
     inputs = {}
-    for old in written.inputs:
+    for old in traced.inputs:
         with inherit(old.node.origin):
             inputs[old] = new_input(old.dtype, known.shape(old.shape), old.name)
     token, outputs = with_guards(
-        written.roots, sites, phase, unknowable=unknowable, values=inputs, atoms=atoms
+        traced.roots, sites, phase, unknowable=unknowable, values=inputs, atoms=atoms
     )
     return Computation(tuple(inputs.values()), token, outputs)
 

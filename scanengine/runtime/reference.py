@@ -24,7 +24,7 @@ from scanengine.ops.predicates import ALWAYS, Branch
 from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
 from scanengine.passes.pipeline import REQUIRED, optimise
-from scanengine.passes.rewrite import Roots, Target
+from scanengine.passes.rewrite import PassTarget, Roots
 from scanengine.tensor._shared import on_host
 
 Environment = MutableMapping[Value, Array]
@@ -34,7 +34,7 @@ class ReferenceBackend:
     name = "reference"
 
     def optimise(self, roots: Roots, settings: Config) -> Roots:
-        return optimise(roots, REQUIRED, Target(None))
+        return optimise(roots, REQUIRED, PassTarget(None))
 
     def compile(self, computation: Computation, settings: Config) -> Interpreter:
         assert not computation.overwritten
@@ -69,7 +69,7 @@ class Interpreter:
         self._blocks: dict[Scan | None, _Evaluation] = {None: _Evaluation(roots, None)}
 
     def run(self, arrays: Sequence[Any], dims: Mapping[Atom, int]) -> Outcome:
-        call = _Call(self._blocks, dims, defaultdict(float) if self._profile else None)
+        call = _Run(self._blocks, dims, defaultdict(float) if self._profile else None)
         known: Environment = dict(zip(self._inputs, arrays, strict=True))
         with np.errstate(all="ignore"):
             try:
@@ -89,7 +89,7 @@ class Interpreter:
         return f"{len(self._blocks[None].nodes)} nodes, interpreted one by one in NumPy"
 
 
-class _Call:
+class _Run:
     def __init__(
         self,
         blocks: dict[Scan | None, _Evaluation],

@@ -10,7 +10,7 @@ from scanengine._config import Config
 from scanengine.graph.node import Array, Value, apply
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, Dim, leaves
-from scanengine.ops.allreduce import exchanges_in
+from scanengine.ops.allreduce import allreduces_in
 from scanengine.ops.gather import take_row
 from scanengine.ops.leaves import from_size
 from scanengine.ops.movement import Assume
@@ -19,7 +19,7 @@ from scanengine.ops.slices import take_rows
 from scanengine.runtime.preflight import guarded
 from scanengine.runtime.reference import ReferenceBackend
 from scanengine.runtime.traced import TracedProgram
-from scanengine.shapecheck.sites import Site
+from scanengine.shapecheck.sites import CheckSite
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class _Keep(Assume):
 
 
 def replay(
-    written: TracedProgram, site: Site, arrays: Sequence[Any], known: Mapping[Atom, int]
+    traced: TracedProgram, site: CheckSite, arrays: Sequence[Any], known: Mapping[Atom, int]
 ) -> list[Array]:
     """The operands of `site` at the steps in `known`, or at the first. Empty if they cannot be had."""
     if any(loop.reverse for loop in site.enclosing):
@@ -43,11 +43,11 @@ def replay(
     for loop in reversed(site.enclosing):
         [step] = leaves([loop.step.as_size()])
         operands = _at_step(loop, known.get(step, 0), operands)
-    if exchanges_in(operands):  # which the other ranks are not there for
+    if allreduces_in(operands):  # which the other ranks are not there for
         return []
     keep = _Keep()
     program = TracedProgram(
-        written.arguments, written.shared, tuple(apply(keep, [x], x.shape) for x in operands), (), ()
+        traced.arguments, traced.shared, tuple(apply(keep, [x], x.shape) for x in operands), (), ()
     )
     dims: dict[Atom, int] = {atom: size for atom, size in known.items() if isinstance(atom, Dim)}
     backend = ReferenceBackend()

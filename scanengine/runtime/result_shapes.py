@@ -26,10 +26,10 @@ def result_shapes(
     function: Function, shapes: Sequence[Sequence[Any]], unknown: Callable[[], Any]
 ) -> list[list[Any]]:
     """From the `shapes` of the inputs. `unknown` makes a size that depends on their values."""
-    written = function._written
+    traced = function._traced
     known: dict[Atom, Any] = {
         atom: given
-        for x, shape in zip(written.inputs, shapes, strict=True)
+        for x, shape in zip(traced.inputs, shapes, strict=True)
         for size, given in zip(x.shape, shape, strict=True)
         if (atom := as_atom(size))
     }
@@ -37,8 +37,8 @@ def result_shapes(
     def evaluate(size: Size) -> Any:
         return sum(factor * math.prod(known[atom] for atom in atoms) for atoms, factor in terms_of(size))
 
-    sizes = dict.fromkeys(size for y in written.outputs for size in y.shape)
+    sizes = dict.fromkeys(size for y in traced.outputs for size in y.shape)
     for formula in formulas_in(size for size in sizes if not scalars_in([size])):
         known[formula] = _PLAIN_FORMULAS[formula.kind](*map(evaluate, formula.arguments))
     found = {size: unknown() if scalars_in([size]) else evaluate(size) for size in sizes}
-    return [[found[size] for size in y.shape] for y in written.outputs]
+    return [[found[size] for size in y.shape] for y in traced.outputs]

@@ -40,7 +40,7 @@ class TracedProgram:
     updated: tuple[Value, ...]
     updates: tuple[Value, ...]
     """The new value for each of `updated`."""
-    exchanges: tuple[Value, ...] = ()
+    allreduces: tuple[Value, ...] = ()
     """The last sum over ranks, if there is any: see Note [Order of allreduces] in ``ops/allreduce.py``."""
 
     @property
@@ -49,12 +49,12 @@ class TracedProgram:
 
     @property
     def roots(self) -> tuple[Value, ...]:
-        return self.outputs + self.updates + self.exchanges
+        return self.outputs + self.updates + self.allreduces
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from scanengine.runtime.pickling import reduce_written  # which makes one of these in turn
+        from scanengine.runtime.pickling import reduce_traced  # which makes one of these in turn
 
-        return reduce_written(self)
+        return reduce_traced(self)
 
 
 def close_over(
@@ -96,17 +96,17 @@ def close_over(
             updated.append(value)
             roots.append(default)
     shared_values = tuple(dict.fromkeys(x for x in inputs_of(roots) if storage_of(x)))
-    in_order, exchanges = in_turn(roots)
-    written = TracedProgram(
+    in_order, allreduces = in_turn(roots)
+    traced = TracedProgram(
         tuple(arguments.values()),
         shared_values,
         tuple(in_order[: len(outputs)]),
         tuple(updated),
         tuple(in_order[len(outputs) :]),
-        exchanges,
+        allreduces,
     )
-    _check_closed(written, on_unused_input)
-    return written
+    _check_closed(traced, on_unused_input)
+    return traced
 
 
 def _checked_update(shared: Value, new: TensorVariable) -> Value:
@@ -138,8 +138,8 @@ def _argument_for(value: Value) -> Value:
     return new_input(value.dtype, tuple(shape), value.name)
 
 
-def _check_closed(written: TracedProgram, on_unused_input: str) -> None:
-    nodes = ancestors(written.roots)
+def _check_closed(traced: TracedProgram, on_unused_input: str) -> None:
+    nodes = ancestors(traced.roots)
     for node in nodes:
         value = node.outputs[0]
         if isinstance(node.op, Parameter):
@@ -147,18 +147,18 @@ def _check_closed(written: TracedProgram, on_unused_input: str) -> None:
                 f"a variable from inside the step of the scan at {node.origin.where()} is used outside it; "
                 "return it from the step, and use what scan returns"
             )
-        if isinstance(node.op, Input) and value not in written.inputs:
+        if isinstance(node.op, Input) and value not in traced.inputs:
             raise MissingInputError(
                 f"{titled('variable', value.name)}, declared at {node.origin.where()}, "
                 "is needed but is not among the inputs"
             )
-    bound = set(leaves(size for value in written.inputs for size in value.shape))
-    needing = {node.sizes: node for node in reversed(ancestors(written.roots, bodies=True))}
+    bound = set(leaves(size for value in traced.inputs for size in value.shape))
+    needing = {node.sizes: node for node in reversed(ancestors(traced.roots, bodies=True))}
     for sizes, node in sorted(needing.items(), key=lambda item: item[1].serial):
         if any(isinstance(leaf, Dim) and leaf not in bound for leaf in leaves(sizes)):
             raise MissingInputError(f"no input gives a size that is needed at {node.origin.where()}")
     used = set(nodes)
-    for position, value in enumerate(written.arguments):
+    for position, value in enumerate(traced.arguments):
         if value.node not in used and on_unused_input != "ignore":
             message = (
                 f"{titled('input', value.name, position)} is not used; on_unused_input='ignore' allows that"

@@ -20,14 +20,14 @@ class Variant:
 
     def __init__(
         self,
-        written: TracedProgram,
+        traced: TracedProgram,
         phases: Phases,
         assumptions: Assumptions,
         backend: Backend,
         settings: Config,
     ) -> None:
         self.assumptions = assumptions
-        self._written = written
+        self._traced = traced
         self._phases = phases
         self._backend = backend
         self._settings = settings
@@ -48,10 +48,10 @@ class Variant:
     @cached_property
     def _program(self) -> Executable:
         sites = self._phases.on_floats + (
-            finite_sites(self._written.roots) if self._settings.check_finite else []
+            finite_sites(self._traced.roots) if self._settings.check_finite else []
         )
-        computation = guarded(self._written, sites, "runtime", self.assumptions.atoms)
-        return compile_with_updates(computation, self._written, self._backend, self._settings)
+        computation = guarded(self._traced, sites, "runtime", self.assumptions.atoms)
+        return compile_with_updates(computation, self._traced, self._backend, self._settings)
 
     @cached_property
     def _preflight(self) -> Preflight | None:
@@ -59,7 +59,7 @@ class Variant:
         if not phases.on_integers:
             return None
         computation = guarded(
-            self._written, phases.on_integers, "preflight", self.assumptions.atoms, phases.from_floats
+            self._traced, phases.on_integers, "preflight", self.assumptions.atoms, phases.from_floats
         )
         if computation.token is None:
             return None

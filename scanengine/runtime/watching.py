@@ -128,7 +128,7 @@ def _holds_state(value: Any) -> bool:
     return any(issubclass(type(x), Watched | SharedVariable | RandomStream) for x in _contents(value).leaves)
 
 
-class _Read(NamedTuple):
+class _AttributeRead(NamedTuple):
     owner: Watched
     name: str
     contents: _Contents
@@ -138,7 +138,7 @@ class Log:
     """The accesses of one trace, by the owner's id and the attribute's name."""
 
     def __init__(self) -> None:
-        self._reads: dict[tuple[int, str], list[_Read]] = {}
+        self._reads: dict[tuple[int, str], list[_AttributeRead]] = {}
         self._set_first: dict[tuple[int, str], Watched] = {}
 
     def read(self, owner: Watched, name: str) -> None:
@@ -147,7 +147,7 @@ class Log:
             with _logging_to(None):
                 contents = _peek(owner, name)
             if not reads or not reads[-1].contents.equals(contents):
-                reads.append(_Read(owner, name, contents))
+                reads.append(_AttributeRead(owner, name, contents))
 
     def write(self, owner: Watched, name: str) -> None:
         if (id(owner), name) not in self._reads:
@@ -183,7 +183,7 @@ def watching() -> Iterator[Log]:
 class Snapshot:
     """The attributes that a trace read, with the values that it saw."""
 
-    def __init__(self, reads: list[_Read]) -> None:
+    def __init__(self, reads: list[_AttributeRead]) -> None:
         self._reads = reads
         self._views_and_items: tuple[list[Iterable[Any]], list[Any]] = ([[None]], [_MISSING])
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from scanengine.graph.sizes import Shape, Size
 from scanengine.ops.leaves import Input
 from scanengine.ops.scan import Scan
-from scanengine.shapecheck.case import Case, Operand
+from scanengine.shapecheck.case import Case, CitedOperand
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.notes import is_clamped, sliced_title
 from scanengine.shapecheck.wording import extent, is_name_clash
@@ -23,7 +23,7 @@ def advice(case: Case) -> list[str]:
     return [text for text in said if text][:1]
 
 
-def _pairs(case: Case) -> list[tuple[Operand, Operand]]:
+def _pairs(case: Case) -> list[tuple[CitedOperand, CitedOperand]]:
     """The two operands that clash, the second first, and then the other way around."""
     match case.suspects:
         case [a, b]:

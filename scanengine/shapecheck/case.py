@@ -16,14 +16,14 @@ from scanengine.ops.leaves import Parameter
 from scanengine.shapecheck.faults import Code, Failure, axes_in_question
 from scanengine.shapecheck.lineage import lineage
 from scanengine.shapecheck.provenance import Cause, Provenance
-from scanengine.shapecheck.source import Expression, Span
+from scanengine.shapecheck.source import Expression, SourceSpan
 
 
-class Operand(NamedTuple):
+class CitedOperand(NamedTuple):
     value: Value
     title: str
     """What the report calls it: its source if that is short, else its name or its position."""
-    span: Span | None
+    span: SourceSpan | None
     shape: Shape
     axis: int | None
     """The axis at fault."""
@@ -48,7 +48,7 @@ class Case:
         self.provenance = Provenance(self._roots)
 
     @cached_property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[CitedOperand]:
         values, obligation = self.failure.operands, self.failure.obligation
         spans = self.expression.operands(self.operation, len(values))
         operands = []
@@ -58,17 +58,17 @@ class Case:
             axes = axes_in_question(obligation, at, value)
             causes = [cause for axis in axes for cause in self.provenance.causes(value, axis)]
             axis = obligation.axes[at] if at < len(obligation.axes) else None
-            operands.append(Operand(value, title, span, self.known.shape(value.shape), axis, causes))
+            operands.append(CitedOperand(value, title, span, self.known.shape(value.shape), axis, causes))
         return operands
 
     @cached_property
-    def suspects(self) -> list[Operand]:
+    def suspects(self) -> list[CitedOperand]:
         """The operands that have an axis at fault. Of more than two, those whose sizes clash."""
         suspects = [each for each in self.operands if each.axis is not None]
         clashing = [each for each in suspects if each.size != 1 and each.size in self.details]
         return clashing if len(suspects) > 2 and len(clashing) >= 2 else suspects
 
-    def cause_of(self, operand: Operand) -> Cause | None:
+    def cause_of(self, operand: CitedOperand) -> Cause | None:
         """Where the size at fault came from."""
         direct = (cause for cause in operand.causes if cause.is_direct and operand.axis is not None)
         return next((cause for cause in direct if self.known(cause.size) == operand.size), None)

@@ -23,7 +23,7 @@ from scanengine.ops.regions import eager_reads, regions_of
 from scanengine.ops.scan import Carry, Scan
 from scanengine.shapecheck.faults import Failure, axes_in_question
 from scanengine.shapecheck.provenance import Provenance, sizes_quoted
-from scanengine.shapecheck.sites import Site
+from scanengine.shapecheck.sites import CheckSite
 
 _MAY_BE_IDLE = (Assume, Broadcast, Reduce, Reshape)
 
@@ -32,7 +32,7 @@ _MAY_BE_IDLE = (Assume, Broadcast, Reduce, Reshape)
 class GuardedSite:
     """What a guard stands for, and how to read the facts that it records."""
 
-    site: Site
+    site: CheckSite
     phase: str
     recorded: tuple[Atom, ...]
 
@@ -40,7 +40,9 @@ class GuardedSite:
         return self.site.failure(self.phase, {**dims, **dict(zip(self.recorded, facts, strict=True))})
 
 
-def _recorded_atoms(site: Site, provenance: Provenance, unknowable: Collection[Value]) -> tuple[Atom, ...]:
+def _recorded_atoms(
+    site: CheckSite, provenance: Provenance, unknowable: Collection[Value]
+) -> tuple[Atom, ...]:
     """The scalars that a report may quote, and that can be had where the guard stands."""
     sizes = list(site.quoted)
     for position, operand in enumerate(site.node.inputs[1:]):
@@ -62,7 +64,7 @@ class _Guarding(Rebuilder):
     def __init__(
         self,
         roots: Sequence[Value],
-        sites: Sequence[Site],
+        sites: Sequence[CheckSite],
         phase: str,
         unknowable: Collection[Value],
         values: Mapping[Value, Value],
@@ -72,7 +74,7 @@ class _Guarding(Rebuilder):
         self._provenance = Provenance(roots)
         self._phase = phase
         self._unknowable = unknowable
-        self._sites: defaultdict[Scan | None, list[Site]] = defaultdict(list)
+        self._sites: defaultdict[Scan | None, list[CheckSite]] = defaultdict(list)
         for site in sites:
             self._sites[site.loops[-1] if site.loops else None].append(site)
         self._loop_tokens: dict[Node, Value] = {}
@@ -118,7 +120,7 @@ class _Guarding(Rebuilder):
                 token = _after(token, cond(flags.of_any(predicate.paths), extend(token), token))
         return token
 
-    def _guard(self, site: Site) -> Link:
+    def _guard(self, site: CheckSite) -> Link:
         recorded = _recorded_atoms(site, self._provenance, self._unknowable)
         sizes = self._computed([site.broken, *(atom.size for atom in recorded)])
 
@@ -143,7 +145,7 @@ def _after(first: Value, second: Value) -> Value:
 
 def with_guards(
     roots: Sequence[Value],
-    sites: Sequence[Site],
+    sites: Sequence[CheckSite],
     phase: str,
     *,
     unknowable: Collection[Value] = (),

@@ -12,7 +12,7 @@ from scanengine.graph.sizes import Dim, Size, as_atom, leaves, less, product
 from scanengine.ops.gather import Gather
 from scanengine.ops.leaves import Constant, Input, Parameter
 from scanengine.ops.scan import Scan
-from scanengine.shapecheck.case import Case, Operand, name_of
+from scanengine.shapecheck.case import Case, CitedOperand, name_of
 from scanengine.shapecheck.faults import Code, StepTaken
 from scanengine.shapecheck.provenance import Cause, sizes_quoted
 from scanengine.shapecheck.source import Expression
@@ -97,7 +97,7 @@ def _element_counts(case: Case) -> Iterator[str]:
         yield f"the array has {counted(count, 'element')}, and the new shape {verb} {wanted}"
 
 
-def _history(case: Case, operand: Operand) -> Iterator[str]:
+def _history(case: Case, operand: CitedOperand) -> Iterator[str]:
     direct = case.cause_of(operand)
     if direct and not (direct.is_slice and is_clamped(case, direct)) and (source := _source(case, direct)):
         size = case.size(operand.size)

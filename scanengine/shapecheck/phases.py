@@ -12,8 +12,8 @@ from scanengine.ops.dataflow import needs
 from scanengine.ops.predicates import ALWAYS, Predicate
 from scanengine.ops.regions import eager_reads
 from scanengine.shapecheck.faults import ACCESSES, Code
-from scanengine.shapecheck.places import Place, Places
-from scanengine.shapecheck.sites import Site, clock_of
+from scanengine.shapecheck.nesting import Nesting, Nestings
+from scanengine.shapecheck.sites import CheckSite, clock_of
 
 
 class Phases:
@@ -40,31 +40,31 @@ class Phases:
         """`values`, and all that cannot be computed without one of them."""
         return reachable(values, self._readers)
 
-    def first_broken(self, dims: dict[Atom, int]) -> Site | None:
+    def first_broken(self, dims: dict[Atom, int]) -> CheckSite | None:
         """The first obligation that `dims` alone prove broken."""
         known = Substitution(dims)
         verdicts = ((site, known(site.broken * site.predicates[0].size())) for site in self.on_shapes)
         return next((site for site, broken in verdicts if isinstance(broken, int) and broken), None)
 
 
-def _sites(roots: Sequence[Value]) -> list[Site]:
-    places = Places(roots, eager_reads)
+def _sites(roots: Sequence[Value]) -> list[CheckSite]:
+    nestings = Nestings(roots, eager_reads)
     return [
-        _earliest(node, place)
-        for node, home in places.computed.items()
+        _earliest(node, nesting)
+        for node, home in nestings.computed.items()
         if isinstance(node.op, Require)
-        for place in (places.reached(node) if node.op.obligation.code in ACCESSES else [home])
+        for nesting in (nestings.reached(node) if node.op.obligation.code in ACCESSES else [home])
     ]
 
 
-def _earliest(node: Node, place: Place) -> Site:
+def _earliest(node: Node, nesting: Nesting) -> CheckSite:
     """Move a check out of each loop whose steps would all give it one verdict.
 
     An access takes its branches along. Sizes that must agree leave theirs behind, because the
     work that they protect may too.
     """
     assert isinstance(node.op, Require)
-    (loops, predicates), code = place, node.op.obligation.code
+    (loops, predicates), code = nesting, node.op.obligation.code
     if code not in ACCESSES:  # checked before launch, unless one branch holds every use
         predicates = tuple(each if each == ALWAYS else Predicate([each.common]) for each in predicates)
     scalars = scalars_in(node.sizes[:1])
@@ -74,4 +74,4 @@ def _earliest(node: Node, place: Place) -> Site:
             break
         predicates = (*predicates[:-2], predicates[-2] & inner)
     predicates = (ALWAYS,) if code is Code.NAMES_DIFFER else predicates
-    return Site(node, loops, predicates, node.serial, tuple(map(clock_of, loops[: len(predicates) - 1])))
+    return CheckSite(node, loops, predicates, node.serial, tuple(map(clock_of, loops[: len(predicates) - 1])))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scanengine.shapecheck.source import Span
+from scanengine.shapecheck.source import SourceSpan
 
 MAX_LINES = 30
 _MAX_EXCERPT = 7
@@ -20,7 +20,7 @@ _MAX_ADVICE = 2
 class Mark(NamedTuple):
     """An underlined part of the source. The first mark of a report is its main one."""
 
-    span: Span
+    span: SourceSpan
     label: str = ""
 
 

@@ -15,7 +15,7 @@ from scanengine.ops.scan import Scan
 from scanengine.shapecheck.faults import Failure, LoopTitle, Obligation, StepTaken, loop_title
 
 
-class Clock(NamedTuple):
+class LoopPosition(NamedTuple):
     """Where one loop stands, in the language of sizes."""
 
     title: LoopTitle
@@ -32,7 +32,7 @@ class Clock(NamedTuple):
         return StepTaken(self.title, number(self.step), number(self.length), integers)
 
 
-def clock_of(loop: Scan) -> Clock:
+def clock_of(loop: Scan) -> LoopPosition:
     arguments = [
         *(
             (sequence.row.name or f"sequence {at}", sequence.row)
@@ -45,7 +45,7 @@ def clock_of(loop: Scan) -> Clock:
     )
     position = loop.step.as_size()
     step = loop.length - 1 - position if loop.reverse else position
-    return Clock(loop_title(loop.name, loop.step), step, loop.length, integers)
+    return LoopPosition(loop_title(loop.name, loop.step), step, loop.length, integers)
 
 
 def returned_by(loop: Scan) -> list[Value]:
@@ -55,7 +55,7 @@ def returned_by(loop: Scan) -> list[Value]:
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class CheckSite:
     node: Node
     """A `Require` node."""
     enclosing: tuple[Scan, ...]
@@ -64,7 +64,7 @@ class Site:
     """The branches that it lies in: at the top level, then in each loop that it must be checked in."""
     serial: int
     """Its place among the checks of its block."""
-    clocks: tuple[Clock, ...]
+    clocks: tuple[LoopPosition, ...]
 
     @property
     def obligation(self) -> Obligation:

@@ -27,7 +27,7 @@ _SPELLINGS = {
 """The functions whose first arguments are an operation's operands, where that is not just its namesake."""
 
 
-class Span(NamedTuple):
+class SourceSpan(NamedTuple):
     """Lines count from 1, and columns count characters from 0."""
 
     line: int
@@ -49,7 +49,7 @@ class Expression:
         self._node = _operation_at("".join(lines), frame) if is_current else None
 
     @property
-    def whole(self) -> Span | None:
+    def whole(self) -> SourceSpan | None:
         """From where Python says that the expression starts, which for a method is the line of its name."""
         frame = self.frame
         if frame.end_line not in self.lines or frame.column is None or frame.end_column is None:
@@ -57,13 +57,13 @@ class Expression:
         assert frame.end_line is not None
         return self._span(frame.line, frame.column, frame.end_line, frame.end_column)
 
-    def operands(self, operation: str, count: int) -> Sequence[Span | None]:
+    def operands(self, operation: str, count: int) -> Sequence[SourceSpan | None]:
         """Where the `count` operands of `operation` stand, if the user wrote that very operation here."""
         found = self._operands(re.split("[ ,]", operation)[0], count) if self._origin.is_direct else []
         is_plain = len(found) == count and not any(isinstance(each, ast.Starred) for each in found)
         return [self._span_of(each) for each in found] if is_plain else [None] * count
 
-    def index(self, axis: int) -> Span | None:
+    def index(self, axis: int) -> SourceSpan | None:
         """Where the index of `axis` stands, in a subscript."""
         if not (isinstance(self._node, ast.Subscript) and self._origin.is_direct):
             return None
@@ -73,7 +73,7 @@ class Expression:
         is_plain = not any(_is_constant(entry, ...) or isinstance(entry, ast.Starred) for entry in entries)
         return self._span_of(entries[axis] if is_plain and axis < len(entries) else key)
 
-    def quote(self, span: Span | None) -> str | None:
+    def quote(self, span: SourceSpan | None) -> str | None:
         """The text of `span` in backquotes, if it is short."""
         if span is None or span.line != span.end_line or span.end_column - span.column > _MAX_QUOTE:
             return None
@@ -105,14 +105,14 @@ class Expression:
                 return arguments[1:] if operation == "einsum" else arguments[:count]
         return []
 
-    def _span_of(self, node: ast.expr) -> Span:
+    def _span_of(self, node: ast.expr) -> SourceSpan:
         return self._span(node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
 
-    def _span(self, line: int, column: int, end_line: int, end_column: int) -> Span:
+    def _span(self, line: int, column: int, end_line: int, end_column: int) -> SourceSpan:
         def characters(number: int, offset: int) -> int:
             return len(self.lines[number].encode()[:offset].decode(errors="ignore"))
 
-        return Span(line, characters(line, column), end_line, characters(end_line, end_column))
+        return SourceSpan(line, characters(line, column), end_line, characters(end_line, end_column))
 
 
 def _is_constant(node: ast.expr, value: object) -> bool:

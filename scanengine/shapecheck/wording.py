@@ -8,7 +8,7 @@ import numpy as np
 
 from scanengine.graph.printing import counted, listed
 from scanengine.graph.sizes import Size
-from scanengine.shapecheck.case import Case, Operand
+from scanengine.shapecheck.case import Case, CitedOperand
 from scanengine.shapecheck.faults import Code
 from scanengine.shapecheck.render import Mark
 
@@ -102,7 +102,7 @@ def headline(case: Case) -> str:
     return f"sizes do not agree in {operation}{against}" + (f", for {every}" if shapes else "")
 
 
-def _unlike(case: Case) -> Sequence[Operand]:
+def _unlike(case: Case) -> Sequence[CitedOperand]:
     """Of many arrays to join, the first and one that does not fit it."""
     first, *others = case.operands
     return case.suspects or [first, *[x for x in others if x.value.ndim != first.value.ndim][:1]]
@@ -154,7 +154,7 @@ def marks(case: Case) -> list[Mark]:
     return found or ([Mark(whole)] if whole else [])
 
 
-def _label(case: Case, operand: Operand) -> str:
+def _label(case: Case, operand: CitedOperand) -> str:
     shape, ndim = case.shape(operand.shape), operand.value.ndim
     if operand.axis is None:
         is_about_rank = case.code in (Code.RANK, Code.TOO_MANY_INDICES, Code.JOIN, Code.FIT)

@@ -1,7 +1,4 @@
-"""Pytrees of tuples, lists, dicts and dataclasses, with arrays for leaves. None is empty.
-
-The interface calls them nests.
-"""
+"""Pytrees of tuples, lists, dicts and dataclasses, with arrays for leaves. None is empty."""
 
 from __future__ import annotations
 
@@ -17,7 +14,7 @@ IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 
 class Structure(NamedTuple):
-    """A nest without its leaves. It is hashable, and that of a leaf is None."""
+    """A pytree without its leaves. It is hashable, and that of a leaf is None."""
 
     kind: Any
     keys: tuple[Any, ...]
@@ -38,36 +35,36 @@ class Opaque:
 _NOTHING = Structure(type(None), (), ())
 
 
-def flatten(nest: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure | None]:
+def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure | None]:
     leaves: list[Any] = []
-    return leaves, _take_leaves(nest, leaves, is_leaf)
+    return leaves, _take_leaves(tree, leaves, is_leaf)
 
 
-def map_leaves(change: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None) -> Any:
+def map_leaves(change: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf = None) -> Any:
     """A variable's shape counts as one leaf, since it would otherwise come back as a plain tuple."""
-    leaves, structure = flatten(nest, lambda x: type(x) is SymbolicShape or bool(is_leaf and is_leaf(x)))
+    leaves, structure = flatten(tree, lambda x: type(x) is SymbolicShape or bool(is_leaf and is_leaf(x)))
     return unflatten(structure, map(change, leaves))
 
 
-def _take_leaves(nest: Any, leaves: list[Any], is_leaf: IsLeaf) -> Structure | None:
-    if is_leaf and is_leaf(nest):
-        leaves.append(nest)
+def _take_leaves(tree: Any, leaves: list[Any], is_leaf: IsLeaf) -> Structure | None:
+    if is_leaf and is_leaf(tree):
+        leaves.append(tree)
         return None
-    if isinstance(nest, (tuple, list)):
-        kind = tuple if type(nest) is SymbolicShape else type(nest)
-        return Structure(kind, (), tuple([_take_leaves(child, leaves, is_leaf) for child in nest]))
-    if isinstance(nest, dict):
-        children = tuple([_take_leaves(child, leaves, is_leaf) for child in nest.values()])
-        return Structure(dict, tuple(nest), children, tuple(map(type, nest)))
-    if nest is None:
+    if isinstance(tree, (tuple, list)):
+        kind = tuple if type(tree) is SymbolicShape else type(tree)
+        return Structure(kind, (), tuple([_take_leaves(child, leaves, is_leaf) for child in tree]))
+    if isinstance(tree, dict):
+        children = tuple([_take_leaves(child, leaves, is_leaf) for child in tree.values()])
+        return Structure(dict, tuple(tree), children, tuple(map(type, tree)))
+    if tree is None:
         return _NOTHING
-    if _is_record(nest):
-        fields = dataclasses.fields(nest)
-        static = tuple((x.name, getattr(nest, x.name)) for x in fields if x.metadata.get("static"))
+    if _is_record(tree):
+        fields = dataclasses.fields(tree)
+        static = tuple((x.name, getattr(tree, x.name)) for x in fields if x.metadata.get("static"))
         names = tuple(x.name for x in fields if not x.metadata.get("static"))
-        children = tuple([_take_leaves(getattr(nest, name), leaves, is_leaf) for name in names])
-        return Structure(type(nest), names, children, tuple(type(value) for _, value in static), static)
-    leaves.append(nest)
+        children = tuple([_take_leaves(getattr(tree, name), leaves, is_leaf) for name in names])
+        return Structure(type(tree), names, children, tuple(type(value) for _, value in static), static)
+    leaves.append(tree)
     return None
 
 
@@ -95,29 +92,29 @@ def _put_leaves(structure: Structure | None, leaves: Iterator[Any]) -> Any:
     return None if structure is _NOTHING else getattr(kind, "_make", kind)(items)
 
 
-def leaves_like(structure: Structure | None, nest: Any) -> list[Any] | None:
-    """The leaves of `nest` in the order of `structure`, or None if it is built otherwise.
+def leaves_like(structure: Structure | None, tree: Any) -> list[Any] | None:
+    """The leaves of `tree` in the order of `structure`, or None if it is built otherwise.
 
     Dicts may differ in the order of their keys, and a list may stand for a tuple or the other way around.
     """
     if structure is None:
-        return [nest] if flatten(nest)[1] is None else None
-    if (items := _children_like(structure, nest)) is None:
+        return [tree] if flatten(tree)[1] is None else None
+    if (items := _children_like(structure, tree)) is None:
         return None
     found = [leaves_like(child, item) for child, item in zip(structure.children, items, strict=True)]
     return None if None in found else [leaf for leaves in found for leaf in leaves or ()]
 
 
-def _children_like(structure: Structure, nest: Any) -> list[Any] | None:
+def _children_like(structure: Structure, tree: Any) -> list[Any] | None:
     kind, keys, children, _, static = structure
-    if not isinstance(nest, (tuple, list) if kind in (tuple, list) else kind):
+    if not isinstance(tree, (tuple, list) if kind in (tuple, list) else kind):
         return None
     if kind is dict:
-        return [nest[key] for key in keys] if set(nest) == set(keys) else None
+        return [tree[key] for key in keys] if set(tree) == set(keys) else None
     if dataclasses.is_dataclass(kind):
-        is_alike = all(getattr(nest, name) == value for name, value in static)
-        return [getattr(nest, name) for name in keys] if is_alike else None
-    return list(nest or ()) if len(nest or ()) == len(children) else None
+        is_alike = all(getattr(tree, name) == value for name, value in static)
+        return [getattr(tree, name) for name in keys] if is_alike else None
+    return list(tree or ()) if len(tree or ()) == len(children) else None
 
 
 def spread_prefix(prefix: Any, structure: Structure | None) -> list[Any] | None:
@@ -130,9 +127,9 @@ def spread_prefix(prefix: Any, structure: Structure | None) -> list[Any] | None:
     return None if None in found else [leaf for leaves in found for leaf in leaves or ()]
 
 
-def holds(nest: Any, is_sought: Callable[[Any], bool]) -> bool:
-    """Whether `nest` has such a leaf or container, or is one."""
-    return any(map(is_sought, flatten(nest, is_sought)[0]))
+def holds(tree: Any, is_sought: Callable[[Any], bool]) -> bool:
+    """Whether `tree` has such a leaf or container, or is one."""
+    return any(map(is_sought, flatten(tree, is_sought)[0]))
 
 
 def _is_list_of_numbers(x: Any) -> bool:
@@ -140,13 +137,13 @@ def _is_list_of_numbers(x: Any) -> bool:
 
 
 @contextmanager
-def suggesting_arrays(nest: Any) -> Iterator[None]:
-    """Add to an error in the block that a list of numbers in `nest` is no array."""
+def suggesting_arrays(tree: Any) -> Iterator[None]:
+    """Add to an error in the block that a list of numbers in `tree` is no array."""
     try:
         yield
     except (TypeError, ValueError, AttributeError, IndexError) as error:
-        if holds(nest, _is_list_of_numbers) and error.args and "np.asarray" not in str(error):
-            hint = "a list is a nest of separate values here; if an array was meant, pass np.asarray(...)"
+        if holds(tree, _is_list_of_numbers) and error.args and "np.asarray" not in str(error):
+            hint = "a list is a pytree of separate values here; if an array was meant, pass np.asarray(...)"
             error.args = (f"{error.args[0]}\nhelp: {hint}", *error.args[1:])
         raise
 
@@ -168,7 +165,7 @@ class _Leaf:
         return "*"
 
 
-def outline(nest: Any) -> str:
-    """`nest` with a star for each leaf."""
-    leaves, structure = flatten(nest)
+def outline(tree: Any) -> str:
+    """`tree` with a star for each leaf."""
+    leaves, structure = flatten(tree)
     return repr(unflatten(structure, [_Leaf()] * len(leaves)))

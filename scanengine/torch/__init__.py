@@ -54,9 +54,9 @@ def scan(
 ) -> tuple[Any, Any]:
     """`se.recur` for a step in PyTorch's own operations: the last state, and the stacked outputs.
 
-    ``step(state, x)`` returns ``(state, y)``, each a nest of tensors. It may close over tensors and modules,
-    and gradients reach them. Its Python runs about once for a call, and a new length compiles nothing.
-    `length`, `reverse` and `checkpoint` are those of `se.recur`.
+    ``step(state, x)`` returns ``(state, y)``, each a pytree of tensors. It may close over tensors and
+    modules, and gradients reach them. Its Python runs about once for a call, and a new length compiles
+    nothing. `length`, `reverse` and `checkpoint` are those of `se.recur`.
 
     Raises
     ------

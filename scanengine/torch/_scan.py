@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import scanengine as se
-from scanengine._frontend import Code, current_origin, nests, new_lock, report
+from scanengine._frontend import Code, current_origin, new_lock, pytrees, report
 from scanengine.torch._errors import refusal
 from scanengine.torch._heap import Heap, are_same, closed_over
 from scanengine.torch._modes import modes, outside_the_compiler, refuse_transforms, settings
@@ -50,14 +50,16 @@ class _Scan:
         self, step: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool, checkpoint: Any
     ) -> None:
         self._step, self._reverse, self._checkpoint = step, reverse, checkpoint
-        self._states, self._of_state = nests.flatten(init)
-        self._sequences, self._of_row = nests.flatten(xs)
+        self._states, self._of_state = pytrees.flatten(init)
+        self._sequences, self._of_row = pytrees.flatten(xs)
         for what, leaves, kinds in (
             ("init", self._states, Tensor | int | float),
             ("xs", self._sequences, Tensor),
         ):
             if wrong := [x for x in leaves if not isinstance(x, kinds)]:
-                raise TypeError(f"`{what}` must be a nest of tensors, but holds a {type(wrong[0]).__name__}")
+                raise TypeError(
+                    f"`{what}` must be a pytree of tensors, but holds a {type(wrong[0]).__name__}"
+                )
         self._left = _length_of(self._sequences, length)
         self._of_output: Any = None
         self._eager: list[list[Tensor]] = []
@@ -83,23 +85,23 @@ class _Scan:
         blocks = [list(map(torch.stack, zip(*self._eager[:: -1 if self._reverse else 1], strict=True)))]
         blocks = [each for each in (blocks[0], stacked)[:: -1 if self._reverse else 1] if each]
         outputs = blocks[0] if len(blocks) == 1 else map(torch.cat, zip(*blocks, strict=True))
-        return nests.unflatten(self._of_state, self._states), nests.unflatten(self._of_output, outputs)
+        return pytrees.unflatten(self._of_state, self._states), pytrees.unflatten(self._of_output, outputs)
 
     def _call(self, states: Sequence[Any], rows: Sequence[Tensor]) -> tuple[Any, ...]:
         """The leaves of the new state, then those of the output."""
-        state = nests.unflatten(self._of_state, states)
-        returned = self._step(state, nests.unflatten(self._of_row, rows))
+        state = pytrees.unflatten(self._of_state, states)
+        returned = self._step(state, pytrees.unflatten(self._of_row, rows))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(
-                f"the step must return a pair (state, output), but returned {nests.outline(returned)}; "
+                f"the step must return a pair (state, output), but returned {pytrees.outline(returned)}; "
                 "the output may be None"
             )
-        if (advanced := nests.leaves_like(self._of_state, returned[0])) is None:
+        if (advanced := pytrees.leaves_like(self._of_state, returned[0])) is None:
             raise TypeError(
-                f"the state starts as {nests.outline(state)}, "
-                f"but the step returned {nests.outline(returned[0])}"
+                f"the state starts as {pytrees.outline(state)}, "
+                f"but the step returned {pytrees.outline(returned[0])}"
             )
-        outputs, self._of_output = nests.flatten(returned[1])
+        outputs, self._of_output = pytrees.flatten(returned[1])
         return tuple(x if isinstance(x, Tensor) else torch.tensor(x) for x in (*advanced, *outputs))
 
     def _eager_step(self) -> None:
@@ -183,7 +185,7 @@ class _Scan:
 
     def _check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
         for name, state, shape in zip(
-            nests.paths(self._of_state, "init"), self._states, shapes, strict=False
+            pytrees.paths(self._of_state, "init"), self._states, shapes, strict=False
         ):
             if isinstance(state, Tensor) and (both := (tuple(state.shape), tuple(shape)))[0] != both[1]:
                 text = f"the state `{name}` has shape {both[0]}, but the step returns {both[1]} for it"

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine._frontend import Function, Jitted, nests, static_key, trace_of
+from scanengine._frontend import Function, Jitted, pytrees, static_key, trace_of
 from scanengine.torch._heap import Heap, spelt, steps_of
 from scanengine.torch._modes import settings
 from scanengine.torch._operators import run
@@ -43,7 +43,7 @@ def _constant(fn: _Constant) -> _Constant:
 class _Call(NamedTuple):
     """The arguments of a call, all but its arrays."""
 
-    structure: nests.Structure
+    structure: pytrees.Structure
     fixed: dict[str, Any]
     owners: Heap
     """The arguments that hold tensors in their attributes."""
@@ -87,10 +87,10 @@ class _Wrapper:
             leaf.name = name
         count = len(leaves) - len(call.owners.tensors)
         with call.owners.holding(leaves[count:]):
-            given = nests.unflatten(call.structure, leaves[:count]) | call.fixed | call.owners.objects[0]
+            given = pytrees.unflatten(call.structure, leaves[:count]) | call.fixed | call.owners.objects[0]
             bound = inspect.BoundArguments(self.signature, given)
-            results, structure = nests.flatten(self.fn(*bound.args, **bound.kwargs))
-        return nests.unflatten(structure, map(T.as_tensor, results))
+            results, structure = pytrees.flatten(self.fn(*bound.args, **bound.kwargs))
+        return pytrees.unflatten(structure, map(T.as_tensor, results))
 
 
 def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any]:
@@ -119,7 +119,7 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
         fixed = {name: _settled(x) for name, x in given.items() if name in static}
         owners = {name: x for name, x in given.items() if name not in static and _is_owner(name, x)}
         arrays = {name: x for name, x in given.items() if name not in fixed and name not in owners}
-        leaves, structure = nests.flatten(arrays)
+        leaves, structure = pytrees.flatten(arrays)
         plain: list[Any] = []
         if owners and torch.compiler.is_compiling():
             # What is read here is guarded, so a change of `training` compiles again.
@@ -153,13 +153,13 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
             name, draws, tensors = looked_up(args, kwargs)
             if key is not None:
                 seen[key] = name, draws
-        return nests.unflatten(getattr(wrapper.nests, name), run(name, tensors, draws=draws))
+        return pytrees.unflatten(getattr(wrapper.nests, name), run(name, tensors, draws=draws))
 
     return call
 
 
 def _plain_key(args: Sequence[Any]) -> tuple[Hashable, list[Tensor]]:
-    leaves, structure = nests.flatten(args)
+    leaves, structure = pytrees.flatten(args)
     kinds = [(x.dtype, x.ndim, x.device) for x in leaves if isinstance(x, Tensor)]
     if len(kinds) < len(leaves) or torch._C._is_any_autocast_enabled():
         return None, []
@@ -229,6 +229,6 @@ def _names_of(call: _Call) -> list[str]:
     pairs = zip(call.structure.keys, call.structure.children, strict=True)
     held = map(steps_of, call.owners.paths)
     return [
-        *(path for name, structure in pairs for path in nests.paths(structure, name)),
+        *(path for name, structure in pairs for path in pytrees.paths(structure, name)),
         *(spelt(name, steps) for (name, _), *steps in held),
     ]

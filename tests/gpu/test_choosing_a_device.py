@@ -38,7 +38,7 @@ def smoothing(xs):
 
 
 def stays_on_the_cpu(f, shapes):
-    return suits_the_cpu(f._written.roots, match_dims(f._arguments, tuple(shapes)))
+    return suits_the_cpu(f._traced.roots, match_dims(f._arguments, tuple(shapes)))
 
 
 @pytest.mark.parametrize("trains", [False, True])

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import scanengine as se
+from scanengine.graph.dtypes import BOOL
 from scanengine.graph.sizes import less
 from scanengine.loopir import ir
 from scanengine.loopir.builder import call, number
 from scanengine.loopir.checked_memory import OutOfBounds
 from scanengine.lowering.views import Variable
-from scanengine.ops.leaves import BOOL
 from tests.loopir.handmade import FLOAT, buffer, copy, entry, every, loop, run
 from tests.loopir.interpreted import interpreting
 

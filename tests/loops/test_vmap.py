@@ -10,7 +10,7 @@ from scanengine.graph.walk import ancestors
 from scanengine.ops.product import MatMul
 from scanengine.ops.scan import Scan
 from scanengine.passes.pipeline import PIPELINES, optimise
-from scanengine.passes.rewrite import Target
+from scanengine.passes.rewrite import PassTarget
 from scanengine.shapecheck.guards import with_guards
 from tests.numeric import assert_close, assert_same, check_gradient, draw, inputs_like, run
 
@@ -18,7 +18,7 @@ from tests.numeric import assert_close, assert_same, check_gradient, draw, input
 def optimised(build, *arrays):
     roots = [y._value for y in build(*inputs_like(arrays, declared=True))]
     _, roots = with_guards(roots, [], "runtime", values={}, atoms={})
-    return ancestors(optimise(roots, PIPELINES["fast_run"], Target(8)), bodies=True)
+    return ancestors(optimise(roots, PIPELINES["fast_run"], PassTarget(8)), bodies=True)
 
 
 def loops_in(build, *arrays):

@@ -13,7 +13,7 @@ from scanengine.ops.linalg import LU
 from scanengine.ops.scan import Scan
 from scanengine.passes import pipeline
 from scanengine.passes.linalg import MAX_UNROLLED, MAX_UNROLLED_IN_STEP, expand_linalg
-from scanengine.passes.rewrite import Target
+from scanengine.passes.rewrite import PassTarget
 from scanengine.shapecheck.guards import with_guards
 
 LOOPED = MAX_UNROLLED + 1
@@ -22,7 +22,7 @@ FAST_RUN = list(pipeline.PIPELINES["fast_run"])
 
 def nodes_after(passes, *outputs):
     _, roots = with_guards([x._value for x in outputs], [], "runtime", values={}, atoms={})
-    return ancestors(pipeline.optimise(roots, passes, Target(8)), bodies=True)
+    return ancestors(pipeline.optimise(roots, passes, PassTarget(8)), bodies=True)
 
 
 def matrix(*shape):

@@ -6,7 +6,7 @@ import scanengine.tensor as T
 from scanengine.graph.node import watermark
 from scanengine.passes import simplify
 from scanengine.passes.pipeline import PIPELINES, optimise
-from scanengine.passes.rewrite import Target
+from scanengine.passes.rewrite import PassTarget
 from scanengine.shapecheck.guards import with_guards
 
 
@@ -26,7 +26,7 @@ def test_the_nodes_that_the_passes_make_grow_linearly():
     for layers in (10, 20, 40):
         _, roots = with_guards([long_step_and_gradient(layers)], [], "runtime", values={}, atoms={})
         before = watermark()
-        optimise(roots, PIPELINES["fast_run"], Target(8))
+        optimise(roots, PIPELINES["fast_run"], PassTarget(8))
         made.append(watermark() - before)
     assert made[2] - made[1] <= 2.2 * (made[1] - made[0])
 

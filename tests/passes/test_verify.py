@@ -10,6 +10,7 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
+from scanengine.graph.dtypes import BOOL, INDEX
 from scanengine.graph.node import Op, Scope, apply
 from scanengine.graph.rebuild import rebuild
 from scanengine.ops.annotations import alias
@@ -17,7 +18,7 @@ from scanengine.ops.catalogue import all_ops
 from scanengine.ops.control import Cond
 from scanengine.ops.elementwise import Elementwise, add, cast
 from scanengine.ops.gather import Gather, Scatter
-from scanengine.ops.leaves import BOOL, INDEX, constant, iota, new_input, parameter
+from scanengine.ops.leaves import constant, iota, new_input, parameter
 from scanengine.ops.movement import Assume, Broadcast, Reshape, Transpose, broadcast, reshape
 from scanengine.ops.product import MatMul
 from scanengine.ops.reduce import Reduce, reduce

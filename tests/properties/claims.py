@@ -11,7 +11,7 @@ from numpy.random import default_rng
 
 import scanengine as se
 from scanengine.passes import pipeline
-from scanengine.passes.rewrite import Target
+from scanengine.passes.rewrite import PassTarget
 from scanengine.runtime.reference import Interpreter, ReferenceBackend
 from tests.properties import script
 from tests.properties.agreement import ROUNDING, TRIALS, assert_agree
@@ -119,7 +119,7 @@ def each_pass_keeps_values(program, product_rows=None):
     as_written, values = interpreted(roots), dict(enumerate(arrays))
     expected = as_written(values)
     for each in pipeline.PIPELINES["fast_run"]:
-        before, roots = roots, pipeline.optimise(roots, [each], Target(product_rows))
+        before, roots = roots, pipeline.optimise(roots, [each], PassTarget(product_rows))
         try:
             if roots != before:
                 nearby = (as_written(_nudged(values, program.precision, n)) for n in range(TRIALS))

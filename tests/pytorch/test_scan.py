@@ -202,7 +202,7 @@ def test_scan_inside_a_compiled_function_is_one_more_loop():
         (lambda x: scan(lambda h, x: h, x[0], x), TypeError, "must return a pair"),
         (lambda x: scan(lambda h, x: ((h, h), h), x[0], x), TypeError, "the state starts as"),
         (lambda x: scan(lambda h, x: (h, h), x[0]), ValueError, "a sequence or a length"),
-        (lambda x: scan(lambda h, x: (h, h), x[0], [1, 2]), TypeError, "nest of tensors"),
+        (lambda x: scan(lambda h, x: (h, h), x[0], [1, 2]), TypeError, "pytree of tensors"),
         (lambda x: scan(lambda h, x: (h, h), x[0], x, checkpoint=0), ValueError, "checkpoint"),
         (lambda x: scan(lambda h, x: (h, h), x[0], (x, x[1:])), se.ShapeError, "S017.*5 and 4"),
         (lambda x: scan(lambda h, x: (h[1:], h), x[0], x), se.ShapeError, r"S007.*\(3,\).*\(2,\)"),

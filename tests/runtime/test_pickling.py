@@ -120,7 +120,7 @@ def test_an_old_file_of_linear_algebra_still_opens():
 @pytest.mark.parametrize("name", ["version-1", "version-2"])
 def test_an_old_file_gets_the_flags_that_origins_stood_for(name):
     def flags(f):
-        nodes = ancestors(f._written.roots)
+        nodes = ancestors(f._traced.roots)
         return [(node.op.is_gradient, node.origin.backward) for node in nodes if isinstance(node.op, Scan)]
 
     assert set(flags(saved(name)[0])) == set(flags(sample()[0])) == {(False, False), (True, True)}
@@ -128,7 +128,7 @@ def test_an_old_file_gets_the_flags_that_origins_stood_for(name):
 
 def test_the_custom_derivatives_of_an_old_file_keep_their_rules():
     f, w, _ = saved("version-2")
-    x, at, cost = (T.TensorVariable(each) for each in (*f._written.arguments, f._written.outputs[0]))
+    x, at, cost = (T.TensorVariable(each) for each in (*f._traced.arguments, f._traced.outputs[0]))
     slope, before = se.grad(cost, w), w.get_value()
     got = se.function([x, at], slope)(X, 1)
     f(X, 1)
@@ -140,7 +140,7 @@ def test_the_custom_derivatives_of_an_old_file_keep_their_rules():
 def test_every_op_has_a_tag_of_its_own_and_a_place_in_a_sample():
     tagged = {struct.kind for struct in schema.OPS.values()}
     assert set(all_ops()) - {Guard} == tagged
-    roots = (*sample()[0]._written.roots, *linear_algebra()._written.roots)
+    roots = (*sample()[0]._traced.roots, *linear_algebra()._traced.roots)
     roots += tuple(test_rules.sample(name)[0] for name in test_rules.SAMPLES)
     assert {type(node.op) for node in ancestors(roots, bodies=True)} == tagged
 
@@ -196,7 +196,7 @@ def test_a_tag_of_a_later_release_is_refused(monkeypatch, table, tag):
 
 
 def test_a_graph_names_nothing_of_the_engine_but_its_loader():
-    operations = pickletools.genops(pickle.dumps(sample()[0]._written, 2))
+    operations = pickletools.genops(pickle.dumps(sample()[0]._traced, 2))
     names = {argument for code, argument, _ in operations if code.name == "GLOBAL"}
     assert {name for name in names if "scanengine" in name} == {"scanengine.runtime.pickling load"}
 

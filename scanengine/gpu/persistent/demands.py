@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scanengine.gpu.persistent.candidates import Candidates, Numbers, PointSet
-from scanengine.gpu.persistent.products import MOST_FRAGMENTS_IN_REGISTERS, Tiling, tiling
+from scanengine.gpu.persistent.products import MOST_FRAGMENTS_IN_REGISTERS, ProductTiling, tiling
 from scanengine.gpu.persistent.sharding import Sharding
 from scanengine.gpu.persistent.step_kernels import Purpose, StepKernel, with_trips
 from scanengine.graph.dtypes import FLOAT64
@@ -26,7 +26,7 @@ class Arithmetic(NamedTuple):
     """Instructions, with an inner loop's counted once."""
 
 
-class Memory(NamedTuple):
+class MemoryTraffic(NamedTuple):
     """Global memory."""
 
     accesses: Numbers
@@ -55,7 +55,7 @@ class BlockProduct(NamedTuple):
     batch: Numbers
     rows: Numbers
     depth: int
-    tiling: Tiling
+    tiling: ProductTiling
     results: Numbers
     """Those that one thread adds up from parts."""
     is_in_registers: Numbers
@@ -84,7 +84,7 @@ class Demands:
                 code[points] += cost
         return Arithmetic(self._meshes.total(run), self._meshes.total(code))
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryTraffic:
         meshes, seen = self._meshes, set()
         groups, words = Counter[tuple[PointSet, int | None]](), Counter[PointSet]()
         for kernel, access in self._in_memory():
@@ -101,7 +101,7 @@ class Demands:
             accesses += count
             lines += count * runs
             sectors += count * runs * (1 if adjacent is None else -(-meshes.lanes[adjacent] // _SECTOR_WORDS))
-        return Memory(accesses, lines, sectors, meshes.total(words))
+        return MemoryTraffic(accesses, lines, sectors, meshes.total(words))
 
     def _in_memory(self) -> Iterator[tuple[StepKernel, Access]]:
         """The accesses that change from step to step, and are sure to go to global memory."""
@@ -170,7 +170,7 @@ class Demands:
             depth, itemsize = self._expected(kernel.shape[-1]), kernel.loads()[1].source.dtype.itemsize
             cases, case = np.unique([meshes.per_block, rows, groups, units], axis=1, return_inverse=True)
             tilings = np.array([tiling(*[*each, depth, itemsize]) for each in cases.T.tolist()])
-            own = Tiling(*tilings.T[:, case.ravel()])
+            own = ProductTiling(*tilings.T[:, case.ravel()])
             is_held = taken + own.fragments <= MOST_FRAGMENTS_IN_REGISTERS
             taken = taken + is_held * own.fragments
             results = meshes.count(meshes.points(kernel, range(len(chunks) - 1)))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from scanengine.gpu.allreduce import SYNC_BLOCK, Allreduce, Mailboxes
+from scanengine.gpu.allreduce import SYNC_BLOCK, Mailboxes, MeshAllreduce
 from scanengine.gpu.mesh import Mesh
 from scanengine.gpu.persistent.barriers import Barrier
 from scanengine.gpu.persistent.prefetch import Pipeline, registers_of
@@ -28,7 +28,7 @@ _COUNTER_WORDS = 16
 """Each group of blocks' barrier has a cache line to itself."""
 
 
-class Report(NamedTuple):
+class RangeReport(NamedTuple):
     """What the host hears after a range: a status, the last values of `variables`, and a guard's facts."""
 
     variables: Sequence[Atom]
@@ -65,13 +65,13 @@ class Schedule(NamedTuple):
 
 class StepsLowering(Lowering):
     def __init__(
-        self, mesh: Mesh, schedule: Schedule, report: Report, control: Buffer, most_blocks: int
+        self, mesh: Mesh, schedule: Schedule, report: RangeReport, control: Buffer, most_blocks: int
     ) -> None:
         """`control`, zeroed before each range, holds the report, the barriers' counters and the mailboxes."""
         super().__init__()
         self._mesh, self._schedule, self._report, self._control = mesh, schedule, report, control
         self.words = Mailboxes(control, report.words, most_blocks)
-        self._allreduce = Allreduce(mesh, self.words)
+        self._allreduce = MeshAllreduce(mesh, self.words)
         self._reports = less(mesh.given[0].size + mesh.given[1].size, 1)
         self._in_flight = set[Source](schedule.on_chip)
         self._expected = ir.Var(most=2**31 - 2)

@@ -21,7 +21,7 @@ from scanengine.gpu.persistent.contraction import contract_rows
 from scanengine.gpu.persistent.extents import Extents
 from scanengine.gpu.persistent.layout import Layout
 from scanengine.gpu.persistent.localise import Localised, Range
-from scanengine.gpu.persistent.lower import Report, Schedule, StepsLowering
+from scanengine.gpu.persistent.lower import RangeReport, Schedule, StepsLowering
 from scanengine.gpu.persistent.partials import partial_sums
 from scanengine.gpu.persistent.prefetch import pipeline_for
 from scanengine.gpu.persistent.products import MOST_FRAGMENTS_IN_REGISTERS, ResidentProduct
@@ -49,7 +49,7 @@ _BARRIER_CYCLES = {Barrier.BLOCK: costs.BLOCK_BARRIER, Barrier.GRID: costs.GRID_
 class Plan:
     kernel: CudaKernel
     range: Range
-    report: Report
+    report: RangeReport
     control: Buffer
     """Memory that is zeroed before each range."""
     reserved: Sequence[Buffer]
@@ -82,7 +82,7 @@ class Planner:
             loop, first=loop.first + (loop.count - begin - steps if loop.reverse else begin), count=steps
         )
         guards = [each for each in flattened(loop.body) if isinstance(each, Fail)]
-        self._report = Report(assigned_in(loop.body), guards, first_guard, loop.stop != 0)
+        self._report = RangeReport(assigned_in(loop.body), guards, first_guard, loop.stop != 0)
         self.sharding = shard(contract_rows(part, extents), extents)
         self._partial = [partial_sums(self.sharding, at) for at in range(len(self.sharding.lengths))]
 

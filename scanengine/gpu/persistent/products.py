@@ -22,7 +22,7 @@ _WORDS = FRAGMENT_BYTES // 4
 _BANKS = 32
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     """Of a block's part of a product. The fields are those of the template."""
 
     lanes: int
@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
         return self.tiles * self.chunks
 
 
-def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsize: int) -> Tiling:
+def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsize: int) -> ProductTiling:
     """Subgroups of lanes divide the columns until each has one pass of them, and then the depth."""
     columns, vectors = groups * units, -(-depth * itemsize // FRAGMENT_BYTES)
     if itemsize == 2:
@@ -54,7 +54,7 @@ def tiling(threads: int, rows: int, groups: int, units: int, depth: int, itemsiz
     span = max(power_of_two(own, most_span), 2 if itemsize == 2 else 1)
     # The threads of a warp, which read `units` adjacent sums of each of some rows, meet in no bank.
     pitch = columns + (units - columns) % _BANKS * (units < _BANKS and rows > 1)
-    return Tiling(lanes, parts, -(-own // span) * span, -(-chunks // parts), height, span, pitch)
+    return ProductTiling(lanes, parts, -(-own // span) * span, -(-chunks // parts), height, span, pitch)
 
 
 class ResidentProduct:

@@ -13,7 +13,7 @@ from scanengine.ops.movement import zeros_like
 from scanengine.ops.scan import Scan
 from scanengine.passes.linalg.looped import Looped
 from scanengine.passes.linalg.unrolled import Unrolled
-from scanengine.passes.rewrite import Roots, Target, rewrite_ops
+from scanengine.passes.rewrite import PassTarget, Roots, rewrite_ops
 
 MAX_UNROLLED = 6
 """The most rows to unroll. The code of a factorisation grows with their cube."""
@@ -21,7 +21,7 @@ MAX_UNROLLED_IN_STEP = 8
 """The most for a single matrix in a recurrence. Vectorising so much code over a batch takes too long."""
 
 
-def expand_linalg(roots: Roots, target: Target) -> Roots:
+def expand_linalg(roots: Roots, target: PassTarget) -> Roots:
     looped, unrolled = Looped(), Unrolled()
     loops = (node.op for node in ancestors(roots, bodies=True) if isinstance(node.op, Scan))
     recurrences = {loop.scope for loop in loops if loop.carries}  # `hoist` makes a batch of any other

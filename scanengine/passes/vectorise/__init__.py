@@ -20,13 +20,13 @@ from scanengine.ops.movement import assume, spread
 from scanengine.ops.scan import Carry, Scan
 from scanengine.passes.dead_code import eliminate_dead_code
 from scanengine.passes.last_rows import read_last_rows
-from scanengine.passes.rewrite import Roots, Target, has_loops, rewrite_loops
+from scanengine.passes.rewrite import PassTarget, Roots, has_loops, rewrite_loops
 from scanengine.passes.vectorise.blocks import Vectoriser
 from scanengine.passes.vectorise.members import Members, Unbatchable, any_of, is_token
 from scanengine.passes.vectorise.totals import Totals, flag_of
 
 
-def vectorise(roots: Roots, target: Target) -> Roots:
+def vectorise(roots: Roots, target: PassTarget) -> Roots:
     nodes = ancestors(roots, bodies=True) if has_loops(roots) else []
     if not any(isinstance(node.op, Scan) and node.op.is_batch for node in nodes):
         return roots

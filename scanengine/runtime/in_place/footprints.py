@@ -19,7 +19,7 @@ from scanengine.ops.reduce import reduce
 from scanengine.ops.scan import Carry, Scan
 from scanengine.ops.slices import SetSlice, Span, set_slice, take_slice, window_of
 from scanengine.runtime.in_place.versions import earlier_versions
-from scanengine.runtime.in_place.writes import Recipe
+from scanengine.runtime.in_place.writes import UpdateRecipe
 
 _FAR = 2**62
 
@@ -120,7 +120,7 @@ def _of_index(index: Value, size: Size) -> _Extent:
     return _Extent(*(reshape(reduce(kind, positions, range(index.ndim)), ()) for kind in ("min", "max")))
 
 
-def recipe_for_box(box: Box, variable: Value) -> Recipe:
+def recipe_for_box(box: Box, variable: Value) -> UpdateRecipe:
     """Copy the box from the new array, which is an input but no operand."""
     old, new = new_input(*variable.type), new_input(*variable.type)
     operands: list[Value] = []
@@ -136,6 +136,6 @@ def recipe_for_box(box: Box, variable: Value) -> Recipe:
             )
             span = Span(first, maximum(minimum(last + 1, size) - first, 0))
         window.append(span)
-    return Recipe(
+    return UpdateRecipe(
         operands, [*inputs, new, old], set_slice(old, tuple(window), take_slice(new, tuple(window)))
     )

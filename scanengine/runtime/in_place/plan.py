@@ -16,7 +16,7 @@ from scanengine.ops.leaves import new_input
 from scanengine.runtime.in_place.footprints import Tracking, recipe_for_box
 from scanengine.runtime.in_place.versions import FromSpares, versions_of
 from scanengine.runtime.in_place.writes import (
-    Recipe,
+    UpdateRecipe,
     chain_of_writes,
     is_read_on_the_way,
     is_worth_patching,
@@ -27,17 +27,19 @@ SMALL_BYTES = 32 * 1024
 """A variable up to this size is copied, which spares compiling and running a second program."""
 
 
-class Choice(NamedTuple):
+class InPlaceUpdate(NamedTuple):
     """An update that is made in place."""
 
     output: int
     input: int
-    recipe: Recipe
+    recipe: UpdateRecipe
     needs_spare: bool
     """Whether the program makes the writes itself."""
 
 
-def plan_updates(computation: Computation, updates: Mapping[int, int]) -> tuple[Computation, list[Choice]]:
+def plan_updates(
+    computation: Computation, updates: Mapping[int, int]
+) -> tuple[Computation, list[InPlaceUpdate]]:
     """`updates` has, for each output that is one, the position of its variable among the inputs.
 
     The new program takes the spares after its inputs. It gives the outputs that were not chosen, and
@@ -50,7 +52,7 @@ def plan_updates(computation: Computation, updates: Mapping[int, int]) -> tuple[
     }
     tracked, boxed = _with_boxes(computation, variables)
     recipes = boxed | _for_chains(tracked, variables)
-    choices = [Choice(output, updates[output], *recipes[output]) for output in sorted(recipes)]
+    choices = [InPlaceUpdate(output, updates[output], *recipes[output]) for output in sorted(recipes)]
     return (_with_choices(tracked, choices) if choices else computation), choices
 
 
@@ -61,7 +63,7 @@ def _rebuilt(computation: Computation, rebuilder: Rebuilder) -> Computation:
 
 def _with_boxes(
     computation: Computation, variables: Mapping[int, Value]
-) -> tuple[Computation, dict[int, tuple[Recipe, bool]]]:
+) -> tuple[Computation, dict[int, tuple[UpdateRecipe, bool]]]:
     updates = computation.outputs
     versions = {
         at: found
@@ -78,7 +80,9 @@ def _with_boxes(
     return computation, recipes
 
 
-def _for_chains(computation: Computation, variables: Mapping[int, Value]) -> dict[int, tuple[Recipe, bool]]:
+def _for_chains(
+    computation: Computation, variables: Mapping[int, Value]
+) -> dict[int, tuple[UpdateRecipe, bool]]:
     recipes, reads = {}, Counter[Value]()
     for at, variable in variables.items():
         chain = chain_of_writes(variable, computation.outputs[at])
@@ -93,7 +97,7 @@ def _reads(roots: Sequence[Value]) -> Counter[Value]:
     return Counter([*roots, *(x for node in ancestors(roots, bodies=True) for x in node.operands)])
 
 
-def _with_choices(computation: Computation, choices: Sequence[Choice]) -> Computation:
+def _with_choices(computation: Computation, choices: Sequence[InPlaceUpdate]) -> Computation:
     inputs, token, old, *_ = computation
     written = {inputs[each.input]: old[each.output] for each in choices if each.needs_spare}
     chosen = {each.output for each in choices}

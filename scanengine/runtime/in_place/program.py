@@ -9,7 +9,7 @@ from scanengine._config import Config
 from scanengine._locks import cached_property
 from scanengine.graph.sizes import Atom, as_atom
 from scanengine.lowering.backend import Backend, Computation, Executable, Outcome
-from scanengine.runtime.in_place.plan import Choice, plan_updates
+from scanengine.runtime.in_place.plan import InPlaceUpdate, plan_updates
 from scanengine.runtime.traced import TracedProgram
 from scanengine.tensor._patched import Patch, Patched, is_private
 from scanengine.tensor._shared import storage_of
@@ -18,28 +18,30 @@ Dims = Mapping[Atom, int]
 
 
 def compile_with_updates(
-    computation: Computation, written: TracedProgram, backend: Backend, settings: Config
+    computation: Computation, traced: TracedProgram, backend: Backend, settings: Config
 ) -> Executable:
-    """`computation` is `written` as a device takes it. The result for an update may be a `Patched`."""
+    """`computation` is `traced` as a device takes it. The result for an update may be a `Patched`."""
     if backend.name == "reference":  # the oracle copies
         return backend.compile(computation, settings)
-    positions = {x: at for at, x in enumerate(written.inputs)}
-    outputs = enumerate(written.updated, len(written.outputs))
+    positions = {x: at for at, x in enumerate(traced.inputs)}
+    outputs = enumerate(traced.updated, len(traced.outputs))
     computation, choices = plan_updates(
         computation, {at: positions[x] for at, x in outputs if x in positions}
     )
     program = backend.compile(computation, settings)
-    updates = [_Update(choice, written, backend, settings) for choice in choices]
+    updates = [_Update(choice, traced, backend, settings) for choice in choices]
     return _InPlaceProgram(program, updates) if updates else program
 
 
 class _Update:
     """The compiled parts of one update."""
 
-    def __init__(self, choice: Choice, written: TracedProgram, backend: Backend, settings: Config) -> None:
+    def __init__(
+        self, choice: InPlaceUpdate, traced: TracedProgram, backend: Backend, settings: Config
+    ) -> None:
         self.output, self.input, recipe, self.needs_spare = choice
         self.operand_count = len(recipe.operands)
-        storage = storage_of(written.inputs[self.input])
+        storage = storage_of(traced.inputs[self.input])
         assert storage is not None
         self._storage, self._backend, self._settings = storage, backend, settings
         *rest, self._old = recipe.inputs

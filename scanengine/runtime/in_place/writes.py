@@ -15,7 +15,7 @@ from scanengine.ops.movement import Reshape, Transpose, assume
 from scanengine.ops.slices import SetSlice, set_slice, take_slice, window_of
 
 
-class Recipe(NamedTuple):
+class UpdateRecipe(NamedTuple):
     """How to bring a variable's old array up to date, apart from the program that decides the update."""
 
     operands: Sequence[Value]
@@ -54,7 +54,7 @@ def is_read_on_the_way(chain: Sequence[Node], reads: Mapping[Value, int]) -> boo
     return any(reads[node.outputs[0]] > 1 for node in chain[first:])
 
 
-def recipe_for_chain(chain: Sequence[Node], variable: Value) -> Recipe:
+def recipe_for_chain(chain: Sequence[Node], variable: Value) -> UpdateRecipe:
     """Adding twice would be wrong, so the recipe first puts back what it is about to add to."""
     before: dict[Node, Value] = {}
 
@@ -92,10 +92,10 @@ def _replay(chain: Sequence[Node], array: Value, write: Callable[[Node, Value], 
     return array
 
 
-def _detached(old: Value, operands: Sequence[Value], result: Value) -> Recipe:
+def _detached(old: Value, operands: Sequence[Value], result: Value) -> UpdateRecipe:
     """`result`, computed from inputs in place of `operands`, of which the scalars in sizes come first."""
     rebuilder, inputs = Rebuilder(), []
     for x in operands:
         inputs.append(new_input(x.dtype, tuple(n if isinstance(n, int) else dim(None).size for n in x.shape)))
         rebuilder.bind(x, assume(inputs[-1], rebuilder.sizes(x.shape)))
-    return Recipe(operands, [*inputs, old], *rebuilder.run([result]))
+    return UpdateRecipe(operands, [*inputs, old], *rebuilder.run([result]))

@@ -25,7 +25,7 @@ from scanengine.graph.saving import too_new
 from scanengine.graph.sizes import formulas_in
 from scanengine.graph.walk import ancestors
 from scanengine.runtime.pickling.migrations import migrate
-from scanengine.runtime.pickling.schema import KINDS, RECORDS, DefaultUpdate, Number, Variable
+from scanengine.runtime.pickling.schema import KINDS, RECORDS, DefaultUpdate, Number, SavedVariable
 from scanengine.runtime.traced import TracedProgram
 from scanengine.tensor._convert import number_in
 from scanengine.tensor._shared import storage_of
@@ -46,15 +46,17 @@ def load(version: int, kind: str, *data: Any) -> Any:
     return RECORDS[kind].read(fields)
 
 
-def reduce_written(written: TracedProgram) -> Reduced:
-    return _reduce(written, after=written.inputs + written.updated + written.roots)
+def reduce_traced(traced: TracedProgram) -> Reduced:
+    return _reduce(traced, after=traced.inputs + traced.updated + traced.roots)
 
 
 def reduce_variable(variable: TensorVariable) -> Reduced:
     if (number := number_in(variable)) is not None:
         return _reduce(Number(number, variable.name))
     attributes = {name: item for name, item in vars(variable).items() if not name.startswith("_")}
-    return *_reduce(Variable(variable._value, variable._weak), after=[variable._value]), attributes or None
+    return *_reduce(
+        SavedVariable(variable._value, variable._weak), after=[variable._value]
+    ), attributes or None
 
 
 def _reduce(subject: Any, after: Sequence[Value] = ()) -> Reduced:

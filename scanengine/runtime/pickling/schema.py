@@ -92,7 +92,7 @@ class Number(NamedTuple):
     name: str | None
 
 
-class Variable(NamedTuple):
+class SavedVariable(NamedTuple):
     value: Value
     weak: bool
 
@@ -188,7 +188,7 @@ RECORDS: dict[str, Struct] = {
     ),
     "scalar": Struct(Scalar, {"value": Field("value", VALUE)}, lambda value: value.as_size()),
     "scope": Struct(Scope, {}),
-    "variable": Struct(Variable, {"value": Field("value", VALUE), "weak": Field("weak")}, _variable),
+    "variable": Struct(SavedVariable, {"value": Field("value", VALUE), "weak": Field("weak")}, _variable),
     "written": Struct(
         TracedProgram,
         {
@@ -197,7 +197,7 @@ RECORDS: dict[str, Struct] = {
             "outputs": Field("outputs", VALUES),
             "updated": Field("updated", VALUES),
             "updates": Field("updates", VALUES),
-            "exchanges": Field("exchanges", VALUES, default=()),
+            "exchanges": Field("allreduces", VALUES, default=()),
         },
     ),
 }

@@ -19,30 +19,32 @@ from scanengine.ops.regions import LoopReads, Reads, Regions, is_straight, reads
 from scanengine.ops.scan import Scan
 
 
-class Place(NamedTuple):
+class Nesting(NamedTuple):
     loops: tuple[Scan, ...]
     """Outermost first."""
     predicates: tuple[Predicate, ...]
     """One for the top level, and one for the step of each loop."""
 
 
-class Places:
+class Nestings:
     def __init__(self, roots: Sequence[Value], loop_reads: LoopReads) -> None:
         self._loop_reads = loop_reads
-        self.computed: dict[Node, Place] = {}
+        self.computed: dict[Node, Nesting] = {}
         """The block that each node is computed in."""
-        self._reached: defaultdict[Node, list[Place]] = defaultdict(list)
+        self._reached: defaultdict[Node, list[Nesting]] = defaultdict(list)
         if is_straight(nodes := block(roots, None)):
-            self.computed = dict.fromkeys(nodes, Place((), (ALWAYS,)))
+            self.computed = dict.fromkeys(nodes, Nesting((), (ALWAYS,)))
         else:
-            self._visit(roots, nodes, Place((), ()))
+            self._visit(roots, nodes, Nesting((), ()))
 
-    def reached(self, node: Node) -> list[Place]:
-        places, home = self._reached[node], self.computed[node]
-        is_conditional = [any(p != ALWAYS for p in place.predicates[len(home.loops) :]) for place in places]
-        return places if places and all(is_conditional) else [home]
+    def reached(self, node: Node) -> list[Nesting]:
+        nestings, home = self._reached[node], self.computed[node]
+        is_conditional = [
+            any(p != ALWAYS for p in nesting.predicates[len(home.loops) :]) for nesting in nestings
+        ]
+        return nestings if nestings and all(is_conditional) else [home]
 
-    def _visit(self, roots: Sequence[Value], nodes: Sequence[Node], outer: Place) -> None:
+    def _visit(self, roots: Sequence[Value], nodes: Sequence[Node], outer: Nesting) -> None:
         inside = set(nodes)
         branching = {node.op for node in nodes if isinstance(node.op, Scan) and _has_branches(node.op)}
 
@@ -51,7 +53,7 @@ class Places:
 
         whole = Regions(roots, inside.__contains__, self._loop_reads)
         direct = Regions(roots, inside.__contains__, without_steps) if branching else whole
-        under = functools.cache(lambda predicate: Place(outer.loops, (*outer.predicates, predicate)))
+        under = functools.cache(lambda predicate: Nesting(outer.loops, (*outer.predicates, predicate)))
         for node in nodes:
             here = under(whole[node])
             is_own = not outer.loops or outer.loops[-1].owns(node.outputs[0])

@@ -43,8 +43,8 @@ class _Combiner:
     def __call__(self, earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
         returned = self._fn(left := self.tree(earlier), self.tree(later))
         if (leaves := pytrees.leaves_like(self._structure, returned)) is None:
-            wanted, found = pytrees.outline(self._elems), pytrees.outline(returned)
-            raise TypeError(f"the elements are {wanted}, but fn returned {found}")
+            wanted, got = pytrees.outline(self._elems), pytrees.outline(returned)
+            raise TypeError(f"the elements are {wanted}, but fn returned {got}")
         given = zip(pytrees.paths(self._structure, "elems"), leaves, pytrees.flatten(left)[0], strict=True)
         found = (as_state(f"`{path}`", read_output(new), old._value, Code.STATE) for path, new, old in given)
         return [move_axes(x, [axis], 0) for x, axis in zip(found, self._axes, strict=True)]

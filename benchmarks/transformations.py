@@ -31,13 +31,15 @@ def with_jax(fn: Callable[..., Any], *args: np.ndarray) -> Run:
     return lambda: jax.block_until_ready(compiled(*arrays))
 
 
-def compare(title: str, ours: Run, others: dict[str, Run], rounds: int = 40) -> None:
+def compare(title: str, ours: Run, others: dict[str, Run], rounds: int = 20) -> None:
     """Prints our best time over that of each of the `others`, whose results must agree with ours."""
     for other in others.values():
         for got, wanted in zip(*(jax.tree.leaves(run()) for run in (ours, other)), strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-8)
+    # Each has a few calls in a row: the first finds the caches and the threads as another left them.
     runs = [ours, *others.values()]
-    own, *theirs = np.min([[timeit.timeit(run, number=1) for run in runs] for _ in range(rounds)], axis=0)
+    times = [[timeit.repeat(run, number=1, repeat=3) for run in runs] for _ in range(rounds)]
+    own, *theirs = np.min(times, axis=(0, 2))
     ratios = ", ".join(
         f"x{own / time:.2f} the time of {name}" for name, time in zip(others, theirs, strict=True)
     )
@@ -72,7 +74,7 @@ def vmap(filters: int = 1000, steps: int = 200) -> None:
                 "batch axes by hand": with_scanengine(partial(kalman, OURS), *args),
                 "jax.vmap": with_jax(jax.vmap(partial(kalman, THEIRS), (1, 0, 0)), *args),
             },
-            rounds=10,
+            rounds=5,
         )
 
 

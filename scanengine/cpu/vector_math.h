@@ -191,22 +191,22 @@ SE_INLINE u16 se_to_half(f32 x) { /* to nearest, ties to even */
     return (u16)((magnitude >= 0x47800000u ? huge : magnitude < 0x38800000u ? subnormal : normal) | (bits >> 16 & 0x8000u));
 }
 
-/* The sum of an array of 2, 4, 8 or 16 numbers, by halving a vector. Compilers see the shuffles in the lists. */
+/* The loop IR's vectors, such as f32x8, which may lie anywhere in an array. The sum of one is taken by
+ * halving it. Compilers see the shuffles in the lists. */
 #define SE_LANES_2(v, at) v[at], v[at + 1]
 #define SE_LANES_4(v, at) SE_LANES_2(v, at), SE_LANES_2(v, at + 2)
 #define SE_LANES_8(v, at) SE_LANES_4(v, at), SE_LANES_4(v, at + 4)
-#define SE_SUM_OF_LANES(T, N, HALF)                                                              \
-    SE_INLINE T se_sum_##N##_##T(const T *x) {                                                   \
-        typedef T whole __attribute__((vector_size(N * sizeof(T))));                             \
-        typedef T half __attribute__((vector_size(HALF * sizeof(T))));                           \
-        whole v;                                                                                 \
-        memcpy(&v, x, sizeof v);                                                                 \
-        const half sums = (half){SE_LANES_##HALF(v, 0)} + (half){SE_LANES_##HALF(v, HALF)};      \
-        return se_sum_##HALF##_##T((const T *)&sums);                                            \
+#define SE_VECTOR(T, N) typedef T T##x##N __attribute__((vector_size(N * sizeof(T)), aligned(sizeof(T))));
+#define SE_DOUBLED(T, N, HALF)                                                                      \
+    SE_VECTOR(T, N)                                                                                 \
+    SE_INLINE T se_sum_##T##x##N(T##x##N v) {                                                       \
+        const T##x##HALF low = {SE_LANES_##HALF(v, 0)}, high = {SE_LANES_##HALF(v, HALF)};          \
+        return se_sum_##T##x##HALF(low + high);                                                     \
     }
-#define SE_SUMS_OF_LANES(T)                                      \
-    SE_INLINE T se_sum_2_##T(const T *x) { return x[0] + x[1]; } \
-    SE_SUM_OF_LANES(T, 4, 2) SE_SUM_OF_LANES(T, 8, 4) SE_SUM_OF_LANES(T, 16, 8)
+#define SE_VECTORS(T)                                             \
+    SE_VECTOR(T, 2)                                               \
+    SE_INLINE T se_sum_##T##x2(T##x2 v) { return v[0] + v[1]; } \
+    SE_DOUBLED(T, 4, 2) SE_DOUBLED(T, 8, 4)
 
-SE_SUMS_OF_LANES(f32)
-SE_SUMS_OF_LANES(f64)
+SE_VECTORS(f32) SE_DOUBLED(f32, 16, 8)
+SE_VECTORS(f64)

@@ -27,6 +27,7 @@ from scanengine.loopir.ir import (
     Reduction,
     Statement,
     Var,
+    lanes_of,
 )
 from scanengine.lowering.views import Buffer, Literal
 from scanengine.ops.scalar_functions import FUNCTIONS
@@ -43,7 +44,7 @@ class Builder:
         self._statements.append(statement)
 
     def let(self, value: Expr) -> Var:
-        self.emit(Let(var := Var(value.dtype), value))
+        self.emit(Let(var := Var(value.dtype, lanes=lanes_of(value)), value))
         return var
 
     def index(self, size: Size, most: float = math.inf) -> Size:

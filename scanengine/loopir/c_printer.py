@@ -45,7 +45,7 @@ class CPrinter(ABC):
                 out.line(f"{out.name(var)} = {self.expr(value)};")
                 out.forget_formulas([var])
             case ir.Store(buffer, index, value, False):
-                out.line(f"{out.element(buffer, index)} = {self.expr(value)};")
+                out.line(f"{self._element(ir.Load(buffer, index, ir.lanes_of(value)))} = {self.expr(value)};")
             case ir.If(condition, body):
                 with out.braces(f"if ({out.size(condition)})"):
                     self.block(body)
@@ -55,7 +55,11 @@ class CPrinter(ABC):
     def _type(self, var: ir.Var) -> str:
         if var.dtype == INDEX:
             return self.out.type_of(var)
-        return memory_type(var.dtype) if var.dtype in STORAGE_ONLY else value_type(var.dtype)
+        return memory_type(var.dtype) if var.dtype in STORAGE_ONLY else _vector_type(var)
+
+    def _element(self, access: ir.Load) -> str:
+        first = self.out.element(access.buffer, access.index)
+        return first if access.lanes == 1 else f"(*({_vector_type(access)} *)&{first})"
 
     def _loop(self, loop: ir.For) -> None:
         out, inside = self.out, list(statements_in([loop]))
@@ -84,11 +88,12 @@ class CPrinter(ABC):
                 )
             case ir.Index(size, dtype):
                 return f"({value_type(dtype)}){out.size(size)}"
-            case ir.Load(buffer, index):
-                element = out.element(buffer, index)
-                return f"({element} != 0)" if buffer.dtype == BOOL else element
-            case ir.SumOfLanes(buffer):
-                return f"se_sum_{buffer.count}_{value_type(buffer.dtype)}({out.pointer(buffer)})"
+            case ir.Load():
+                return f"({self._element(expr)} != 0)" if expr.dtype == BOOL else self._element(expr)
+            case ir.Zeros():
+                return f"({_vector_type(expr)}){{0}}"
+            case ir.Apply("sum_of_lanes", _, (vector,)):
+                return f"se_sum_{_vector_type(vector)}({self.expr(vector)})"
             case ir.Apply():
                 return self._applied(expr)
         return out.name(expr)
@@ -101,3 +106,8 @@ class CPrinter(ABC):
         if expr.function != "cast":
             return call(expr.function, given, *operands)
         return converted(operands[0], given, expr.dtype)
+
+
+def _vector_type(expr: ir.Expr) -> str:
+    lanes = ir.lanes_of(expr)
+    return value_type(expr.dtype) + f"x{lanes}" * (lanes > 1)

@@ -34,6 +34,7 @@ _INTRINSICS: dict[str, Any] = {
     "round_to_half": np.float16,
     "vector_power": np.power,
     "vector_float64": np.float64,
+    "sum_of_lanes": np.sum,
 }
 
 
@@ -113,6 +114,9 @@ class _Frame:
     def _size(self, size: Size) -> int:
         return evaluate(size, self.values)
 
+    def _elements(self, first: Size, lanes: int) -> Any:
+        return self._size(first) + (np.arange(lanes) if lanes > 1 else 0)
+
     def _block(self, block: ir.Block) -> None:
         for statement in block:
             self._statement(statement)
@@ -123,7 +127,7 @@ class _Frame:
             case ir.Let(var, value) | ir.Set(var, value):
                 values[var] = self._expr(value)
             case ir.Store(buffer, index, value):
-                values[buffer].write(self._size(index), self._expr(value))
+                values[buffer].write(self._elements(index, ir.lanes_of(value)), self._expr(value))
             case ir.Alloc(buffer):
                 values[buffer] = uninitialised(buffer.dtype, self._size(buffer.count))
             case ir.For():
@@ -167,14 +171,14 @@ class _Frame:
             _Frame(callee, (), passed, self._machine).run()
 
     def _expr(self, expr: ir.Expr) -> Any:
-        """A NumPy scalar of the expression's dtype."""
+        """A NumPy scalar or vector of the expression's dtype."""
         match expr:
             case ir.Var():
                 return expr.dtype.type(self.values[expr])
-            case ir.Load(buffer, index):
-                return self.values[buffer].read(self._size(index))
-            case ir.SumOfLanes(buffer):
-                return sum(map(self.values[buffer].read, range(self._size(buffer.count))))
+            case ir.Load(buffer, index, lanes):
+                return self.values[buffer].read(self._elements(index, lanes))
+            case ir.Zeros(dtype, lanes):
+                return np.zeros(lanes, dtype) if lanes > 1 else dtype.type(0)
             case ir.Apply("where", _, (condition, a, b)):
                 return self._expr(a if self._expr(condition) else b)
             case ir.Apply(function, dtype, operands):

@@ -1,6 +1,9 @@
 """The loop IR. Indices and bounds are sizes, so they are canonical polynomials over the counters.
 
 float16 and bfloat16 are only storage: such a value can be loaded, stored and cast, and nothing else.
+
+A value is a scalar, or a vector of 2, 4, 8 or 16 floats. A vector can be loaded, stored, added to, multiplied
+and summed, and a scalar beside it stands for each lane. All else is vectorised by the C compiler, from loops.
 """
 
 from __future__ import annotations
@@ -18,13 +21,13 @@ from scanengine.lowering.views import Buffer, Literal, Variable
 
 
 class Var(Variable):
-    """A scalar that a `Let` or a `For` declares. An int64 one may be part of a size."""
+    """What a `Let` or a `For` declares. An int64 one may be part of a size."""
 
-    __slots__ = ("dtype",)
+    __slots__ = ("dtype", "lanes")
 
-    def __init__(self, dtype: DType = INDEX, most: float = math.inf) -> None:
+    def __init__(self, dtype: DType = INDEX, most: float = math.inf, lanes: int = 1) -> None:
         super().__init__()
-        self.dtype, self.bounds = dtype, (0, most)
+        self.dtype, self.bounds, self.lanes = dtype, (0, most), lanes
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Index:
 class Load:
     buffer: Buffer
     index: Size
+    lanes: int = 1
+    """How many adjacent elements it reads."""
 
     @property
     def dtype(self) -> DType:
@@ -55,17 +60,18 @@ class Apply:
 
 
 @dataclass(frozen=True)
-class SumOfLanes:
-    """The sum of an array of floats on the stack, whose length is 2, 4, 8 or 16."""
-
-    buffer: Buffer
-
-    @property
-    def dtype(self) -> DType:
-        return self.buffer.dtype
+class Zeros:
+    dtype: DType
+    lanes: int
 
 
-Expr: TypeAlias = Var | Literal | Index | Load | SumOfLanes | Apply
+Expr: TypeAlias = Var | Literal | Index | Load | Zeros | Apply
+
+
+def lanes_of(expr: Expr) -> int:
+    if isinstance(expr, Apply):
+        return 1 if expr.function == "sum_of_lanes" else max(map(lanes_of, expr.operands))
+    return expr.lanes if isinstance(expr, Var | Load | Zeros) else 1
 
 
 @dataclass(frozen=True)
@@ -240,5 +246,6 @@ INTRINSICS = {
     "round_to_half": "A float32, rounded to the nearest value that float16 has",
     "vector_power": "`power` of floats, with no branch or call",
     "vector_float64": "An int64 as a float64, by instructions that every vector has",
+    "sum_of_lanes": "The sum of a vector",
     "shuffle_xor": "The second operand in the lane of the warp whose number differs by the bits of the first",
 }

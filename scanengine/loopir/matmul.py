@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -9,12 +10,14 @@ from typing import TypeVar
 from scanengine.executor.records import Gemm
 from scanengine.graph.sizes import Size, floor_divide
 from scanengine.loopir import ir
-from scanengine.loopir.builder import Builder, call, number
+from scanengine.loopir.builder import Builder, call
 from scanengine.loopir.partition import Target, is_split, work_and_grain
+from scanengine.loopir.registers import Strip, strips_of
 from scanengine.lowering.program import MatmulCall, Pack
 from scanengine.lowering.views import View
 
-_ACCUMULATORS, _TILE_ROWS = 8, 5
+_ACCUMULATORS, _TILE_ROWS, _TILE_STRIPS = 12, 6, 4
+"""The sums of a tile and its strips of one row of weights fit in 16 vector registers."""
 _Pointer = TypeVar("_Pointer")
 
 
@@ -60,37 +63,35 @@ def gemm_record(
 def _inline(out: Builder, a: View, b: View, c: View, lanes: int) -> None:
     rows, columns = c.shape
     assert isinstance(columns, int)
-    strips: list[tuple[int, int]] = []
-    while (done := sum(width for _, width in strips)) < columns:
-        strips.append((done, min(lanes, 1 << (columns - done).bit_length() - 1)))
-    for group in (strips[at : at + _ACCUMULATORS] for at in range(0, len(strips), _ACCUMULATORS)):
+    strips = strips_of(columns, lanes)
+    for group in (strips[at : at + _TILE_STRIPS] for at in range(0, len(strips), _TILE_STRIPS)):
         most = min(_ACCUMULATORS // len(group), _TILE_ROWS)
-        height = max(n for n in range(1, most + 1) if rows % n == 0) if isinstance(rows, int) else 1
-        with out.loop(0, floor_divide(rows, height)) as tile:
+        height = math.ceil(rows / math.ceil(rows / most)) if isinstance(rows, int) else 1
+        whole = floor_divide(rows, height)
+        with out.loop(0, whole) as tile:
             _tile(out, a.rows(tile * height, height), b, c.rows(tile * height, height), group)
+        if (rest := rows - whole * height) != 0:
+            _tile(out, a.rows(rows - rest, rest), b, c.rows(rows - rest, rest), group)
 
 
-def _tile(out: Builder, a: View, b: View, c: View, strips: list[tuple[int, int]]) -> None:
-    """A few rows of `c`. Each strip of a row, a first column and a width, is summed in a vector register."""
+def _tile(out: Builder, a: View, b: View, c: View, strips: list[Strip]) -> None:
+    """A few rows of `c`. Each strip of a row is summed in a vector register."""
     (height, depth), dtype = a.shape, c.source.dtype
     assert isinstance(height, int)
-    sums = {(row, *strip): out.alloc(dtype, strip[1], "sums") for row in range(height) for strip in strips}
-    for (_, _, width), total in sums.items():
-        with out.loop(0, width, is_vector=True) as lane:
-            out.emit(ir.Store(total, lane, number(0, dtype)))
+    sums = [[out.let(ir.Zeros(dtype, strip.lanes)) for strip in strips] for _ in range(height)]
     with out.loop(0, depth) as at:
-        factors = [out.let(_element(a, row, at)) for row in range(height)]
-        for (row, first, width), total in sums.items():
-            with out.loop(0, width, is_vector=True) as lane:
-                term = call("multiply", factors[row], _element(b, at, first + lane))
-                out.emit(ir.Store(total, lane, call("add", ir.Load(total, lane), term)))
-    for (row, first, width), total in sums.items():
-        with out.loop(0, width, is_vector=True) as lane:
-            out.emit(ir.Store(c.buffer, _element(c, row, first + lane).index, ir.Load(total, lane)))
+        vectors = [out.let(_elements(b, at, *strip)) for strip in strips]
+        for row, totals in enumerate(sums):
+            factor = out.let(_elements(a, row, at))
+            for total, vector in zip(totals, vectors, strict=True):
+                out.emit(ir.Set(total, call("add", total, call("multiply", factor, vector))))
+    for row, totals in enumerate(sums):
+        for total, strip in zip(totals, strips, strict=True):
+            out.emit(ir.Store(c.buffer, _elements(c, row, strip.first).index, total))
 
 
-def _element(matrix: View, row: Size, column: Size) -> ir.Load:
-    return ir.Load(matrix.buffer, matrix.row(row).row(column).offset)
+def _elements(matrix: View, row: Size, column: Size, lanes: int = 1) -> ir.Load:
+    return ir.Load(matrix.buffer, matrix.row(row).row(column).offset, lanes)
 
 
 def _blas_layout(view: View) -> tuple[Size, int]:

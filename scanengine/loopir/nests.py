@@ -12,7 +12,7 @@ from scanengine.graph.node import DType
 from scanengine.graph.sizes import Size, at_most, ceil_divide, floor_divide, less, minimum, product, select
 from scanengine.loopir import ir
 from scanengine.loopir.builder import Builder, call, cast, number
-from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split
+from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split, work_and_grain
 from scanengine.loopir.points import Points
 from scanengine.loopir.reductions import FLOAT32_TERMS, combined, identity, kind_of, sum_dtype, total_dtype
 from scanengine.lowering.kernel import Accumulate, AxisKind, Kernel, PrefixStore, ReduceStore, Store, Write
@@ -35,7 +35,7 @@ def lower_kernel(out: Builder, kernel: Kernel, target: Target, *, may_split: boo
         if not (may_split and is_split(kernel, target)):
             nest.emit()
         elif nest.parallel:
-            with out.parallel(kernel.work, KERNEL_GRAIN) as (part, parts):
+            with out.parallel(*work_and_grain(kernel)) as (part, parts):
                 nest.split(part, parts)
                 nest.emit()
         else:
@@ -92,7 +92,7 @@ class _Nest:
         out = self.out
         count = out.alloc(INDEX, 1, "parts")
         partials = [out.alloc(total_dtype(store), max_parts, "partials") for store in self.totals]
-        with out.parallel(self.kernel.work, KERNEL_GRAIN) as (part, parts):
+        with out.parallel(*work_and_grain(self.kernel)) as (part, parts):
             self.split(part, parts)
             for partial, total in zip(partials, self._reduced_along_lanes(), strict=True):
                 out.emit(ir.Store(partial, part, total))
@@ -238,9 +238,11 @@ class _Nest:
             with self._over([*self.reduced, inner], is_vector=True):
                 self._plain_stores()
                 for store, tile in zip(self.totals, tiles, strict=True):
-                    total = out.let(ir.Load(tile, lane := self.point[inner] - first))
-                    out.emit(
-                        ir.Store(tile, lane, combined(store, total, self.points.values[store.instruction]))
+                    old, term = (
+                        ir.Load(tile, self.point[inner] - first),
+                        self.points.values[store.instruction],
                     )
+                    total = old if kind_of(store) == "sum" else out.let(old)
+                    out.emit(ir.Store(tile, old.index, combined(store, total, term)))
             with self._over([inner], is_vector=True):
                 self._store_totals([ir.Load(tile, self.point[inner] - first) for tile in tiles])

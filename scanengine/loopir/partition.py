@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from scanengine.graph.sizes import Size, at_most
+from scanengine.graph.sizes import Size, at_most, product
 from scanengine.loopir.ir import Grain
 from scanengine.lowering.kernel import AxisKind, Kernel
 from scanengine.lowering.program import MatmulCall, Pack
@@ -31,7 +31,10 @@ def work_and_grain(statement: Kernel | MatmulCall | Pack) -> tuple[Size, Grain]:
         case Pack():
             return 2 * statement.packed.count, KERNEL_GRAIN
     can_split = statement.extent(AxisKind.PARALLEL) != 1 or statement.extent(AxisKind.REDUCED) != 1
-    return statement.work if can_split else 0, KERNEL_GRAIN
+    # A kernel worth splitting outgrows the first-level cache, so each array that it sweeps costs more.
+    axes = [axis for axis, size in enumerate(statement.shape) if size != 1]
+    swept = sum(all(access.strides[axis] != 0 for axis in axes) for access in statement.accesses())
+    return statement.work + swept * product(statement.shape) if can_split else 0, KERNEL_GRAIN
 
 
 def is_split(statement: Kernel | MatmulCall | Pack, target: Target) -> bool:

@@ -59,10 +59,10 @@ class _Printer:
                 return str(np.frombuffer(bits, dtype)[0])
             case ir.Index(size):
                 return self._size(size)
-            case ir.Load(buffer, index):
-                return f"{self._name(buffer, 'b')}[{self._size(index)}]"
-            case ir.SumOfLanes(buffer):
-                return f"sum({self._name(buffer, 'b')})"
+            case ir.Load(buffer, index, lanes):
+                return f"{self._name(buffer, 'b')}[{self._size(index)}{f', {lanes} lanes' * (lanes > 1)}]"
+            case ir.Zeros(_, lanes):
+                return f"zeros({lanes})"
             case ir.Apply(function, dtype, operands):
                 return f"{dtype if function == 'cast' else function}({', '.join(map(self._expr, operands))})"
         return self._atom(expr)
@@ -94,9 +94,8 @@ class _Printer:
             case ir.Alloc(buffer, is_shared):
                 return f"alloc {'shared ' * is_shared}{self._declared(buffer)}"
             case ir.Store(buffer, index, value, is_atomic):
-                return (
-                    f"{self._expr(ir.Load(buffer, index))} {'+=' if is_atomic else '<-'} {self._expr(value)}"
-                )
+                target = self._expr(ir.Load(buffer, index, ir.lanes_of(value)))
+                return f"{target} {'+=' if is_atomic else '<-'} {self._expr(value)}"
             case ir.For(counter, start, stop, _, is_vector, reductions, until, unroll):
                 head = f"for {self._name(counter, 'i')} in {self._size(start)} .. {self._size(stop)}"
                 notes = [f"{kind} {self._atom(total)}" for kind, total in reductions]

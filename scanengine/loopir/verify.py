@@ -25,9 +25,12 @@ from scanengine.loopir.ir import (
     Statement,
     Store,
     Var,
+    lanes_of,
 )
 from scanengine.loopir.walk import assigned_in, declared_by, expressions_of, free_in, statements_in, uses_of
 from scanengine.ops.scalar_functions import FUNCTIONS
+
+_ON_VECTORS = ("add", "multiply", "sum_of_lanes")
 
 
 class InvalidLoops(AssertionError):
@@ -73,6 +76,8 @@ def _statement(statement: Statement) -> Iterator[str]:
             var.dtype if isinstance(var, Var) else INDEX
         ):
             yield f"a variable is given a {value.dtype}"
+        case Let(Var() as var, value) | Set(Var() as var, value) if lanes_of(value) != var.lanes:
+            yield f"a variable of {var.lanes} lanes is given {lanes_of(value)}"
         case Store(buffer, _, value) if value.dtype != buffer.dtype:
             yield f"a {value.dtype} is stored among {buffer.dtype}"
         case Alloc(buffer) if not isinstance(buffer.count, int):
@@ -93,6 +98,9 @@ def _expression(expr: Expr) -> Iterator[str]:
     match expr:
         case Apply(function) if function not in FUNCTIONS and function not in INTRINSICS:
             yield f"there is no function {function}"
+        case Apply(function, _, operands) if vectors := {lanes_of(x) for x in operands} - {1}:
+            if function not in _ON_VECTORS or len(vectors) > 1 or len({x.dtype for x in operands}) > 1:
+                yield f"{function} cannot take these vectors"
         case Apply("where", dtype, (condition, a, b)):
             if (condition.dtype, a.dtype, b.dtype) != (BOOL, dtype, dtype):
                 yield "the operands of where have the wrong dtypes"

@@ -31,7 +31,6 @@ from scanengine.loopir.ir import (
     Spawn,
     Statement,
     Store,
-    SumOfLanes,
     Var,
 )
 from scanengine.lowering.kernel import cost_of_function
@@ -78,9 +77,7 @@ def uses_of(statement: Statement) -> list[Parameter]:
     """All that `statement` itself names, other than to declare it."""
     found: list[Parameter] = [*leaves(sizes_of(statement))]
     for expr in expressions_of(statement):
-        found += (
-            [expr] if isinstance(expr, Var) else [expr.buffer] if isinstance(expr, Load | SumOfLanes) else []
-        )
+        found += [expr] if isinstance(expr, Var) else [expr.buffer] if isinstance(expr, Load) else []
     match statement:
         case Set(var):
             found.append(var)
@@ -167,7 +164,7 @@ class Copier:
         return tuple(map(self._statement, block))
 
     def _declare(self, var: Var) -> Var:
-        return self._vars.setdefault(var, Var(var.dtype, var.bounds[1]))
+        return self._vars.setdefault(var, Var(var.dtype, var.bounds[1], var.lanes))
 
     def _element(self, buffer: Buffer, index: Size) -> tuple[Buffer, Size]:
         return self._buffers.get(buffer, buffer), self.size(index) - self._offsets.get(buffer, 0)
@@ -178,10 +175,8 @@ class Copier:
                 return self._vars.get(expr, expr)
             case Index(size, dtype):
                 return Index(self.size(size), dtype)
-            case Load(buffer, index):
-                return Load(*self._element(buffer, index))
-            case SumOfLanes(buffer):
-                return SumOfLanes(self._buffers.get(buffer, buffer))
+            case Load(buffer, index, lanes):
+                return Load(*self._element(buffer, index), lanes)
             case Apply(function, dtype, operands):
                 return Apply(function, dtype, tuple(map(self._expr, operands)))
         return expr

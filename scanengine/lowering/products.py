@@ -36,10 +36,11 @@ def lower_product(here: BlockLowering, node: Node) -> View:
 
 
 def _is_small(a: Value, b: Value, panel_bytes: int | None) -> bool:
-    """Weights that fill a panel are packed all the same."""
+    """Weights that fill a panel are packed all the same, unless the call would outweigh the product."""
     is_known = b.ndim == 2 and all(isinstance(size, int) and size > 0 for size in (*a.shape, *b.shape))
     is_narrow = panel_bytes is None or at_most(b.shape[-1] * b.dtype.itemsize + 1, panel_bytes)
-    return is_known and is_narrow and at_most(product(a.shape) * b.shape[-1], _LARGEST_INLINE)
+    most = _LARGEST_INLINE if is_narrow else _LARGEST_INLINE // 2
+    return is_known and at_most(product(a.shape) * b.shape[-1], most)
 
 
 def _with_plain_rows(here: BlockLowering, b: Value) -> View:

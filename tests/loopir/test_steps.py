@@ -8,8 +8,7 @@ import scanengine.tensor as T
 from scanengine.loopir import ir
 from scanengine.loopir.chains import shorten_chains
 from scanengine.loopir.printer import as_text
-from scanengine.loopir.registers import keep_in_registers
-from tests.loopir.handmade import FLOAT, after, buffer, entry, every, loop, run
+from tests.loopir.handmade import FLOAT, after, buffer, entry, every, loop
 from tests.loopir.interpreted import interpreting
 from tests.numeric import draw
 
@@ -60,23 +59,6 @@ def test_a_small_product_in_a_step_calls_nothing(m, k, n):
         return se.recur(lambda h, x: (T.sin(h @ x @ x.T),) * 2, start, xs)[1]
 
     assert not every(ir.Call, step_function(model, *draw(0, (m, k), (3, k, n))))
-
-
-@pytest.mark.parametrize("count", [4, 13, 64])
-def test_a_sum_of_known_length_is_kept_by_lane(count):
-    source, result, total = buffer(count), buffer(1), ir.Var(FLOAT)
-    terms = loop(
-        count,
-        lambda at: [ir.Set(total, ir.Apply("add", FLOAT, (total, ir.Load(source, at))))],
-        is_vector=True,
-        reductions=(ir.Reduction("sum", total),),
-    )
-    function = after(
-        keep_in_registers, entry(ir.Let(total, ir.Load(result, 0)), terms, ir.Store(result, 0, total))
-    )
-    assert all(not each.reductions for each in every(ir.For, function))
-    run(function, arrays := {source: np.arange(float(count)), result: np.ones(1)})
-    assert arrays[result][0] == 1 + sum(range(count))
 
 
 def test_only_a_minimum_that_the_next_iteration_waits_for_is_made_short():

@@ -34,6 +34,9 @@ BROKEN = [
     ("no function sine", [ir.Let(X, ir.Apply("sine", FLOAT, (ONE,)))]),
     ("operands of where", [ir.Let(X, call("where", ONE, ONE, ONE))]),
     ("differ in dtype", [ir.Let(X, call("add", SINGLE, ONE))]),
+    ("of 1 lanes is given 4", [ir.Let(X, ir.Load(A, 0, 4))]),
+    ("exp cannot take these vectors", [ir.Store(A, 0, call("exp", ir.Load(A, 0, 4)))]),
+    ("add cannot take these vectors", [ir.Store(A, 0, call("add", ir.Load(A, 0, 2), ir.Load(A, 0, 4)))]),
     ("are only for storage", [ir.Store(HALVES, 0, call("negative", ir.Load(HALVES, 0)))]),
 ]
 

@@ -22,6 +22,8 @@ _GCC_FLAGS = [
     "-fno-thread-jumps",
     "-fno-tree-pre",
     "-fno-tree-sink",
+    # This one calls memmove for any copy within an array, even of a single vector.
+    "-fno-tree-loop-distribute-patterns",
     # The search for the best addressing is cubic in a loop's arrays, and gains little with many.
     "--param=iv-max-considered-uses=32",
 ]

@@ -15,7 +15,16 @@ from scanengine.loopir.builder import Builder, call, cast, number
 from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split, work_and_grain
 from scanengine.loopir.points import Points
 from scanengine.loopir.reductions import FLOAT32_TERMS, combined, identity, kind_of, sum_dtype, total_dtype
-from scanengine.lowering.kernel import Accumulate, AxisKind, Kernel, PrefixStore, ReduceStore, Store, Write
+from scanengine.lowering.kernel import (
+    Accumulate,
+    Apply,
+    AxisKind,
+    Kernel,
+    PrefixStore,
+    ReduceStore,
+    Store,
+    Write,
+)
 from scanengine.lowering.views import Buffer
 
 _FLOAT64 = np.dtype("float64")
@@ -55,7 +64,10 @@ class _Nest:
 
     def emit(self) -> None:
         last_is_parallel = self.kernel.kinds[-1:] == (AxisKind.PARALLEL,)
-        if last_is_parallel and self._can_overlap():
+        if self._only_looks_up():
+            with self._over(list(self.ranges)):
+                self._plain_stores()
+        elif last_is_parallel and self._can_overlap():
             self._overlapping_vectors()
         elif not self.totals:
             with self._over(list(self.ranges), is_vector=last_is_parallel):
@@ -138,6 +150,13 @@ class _Nest:
     def _store_totals(self, totals: Sequence[ir.Expr]) -> None:
         for store, total in zip(self.totals, totals, strict=True):
             self.points.store(store, self.point, total)
+
+    def _only_looks_up(self) -> bool:
+        """Whether it just moves elements that each have an index. A vector would only be taken apart."""
+        kernel, varying = self.kernel, self.kernel.dependences()
+        indices = [lookup.instruction for access in kernel.accesses() for lookup in access.lookups]
+        computes = any(isinstance(each, Apply) for each in kernel.instructions) or bool(self.totals)
+        return not computes and any(len(kernel.shape) - 1 in varying[index] for index in indices)
 
     def _can_overlap(self) -> bool:
         size, is_whole = self.kernel.shape[-1], self.ranges[len(self.ranges) - 1][0] == 0

@@ -141,7 +141,8 @@ def _items_in_a_line(loop: Loop) -> int:
 
 
 def _items_in_a_tile(written: Size, items: Size, unit: int) -> int | None:
+    """A step also reads about as much as it writes: the states that the last one left."""
     if not (isinstance(written, int) and isinstance(items, int)) or written <= _TILE_BYTES:
         return None
-    fitting = _TILE_BYTES * items // written
+    fitting = _TILE_BYTES * items // (2 * written)
     return fitting // 16 * 16 if fitting >= 16 else 1 if fitting < 4 else max(fitting, unit)

@@ -91,3 +91,14 @@ def test_a_short_chain_passes_on_nan_from_either_side(extremum, spoiled):
     [xs] = draw(0, 7)
     xs[spoiled] = np.nan
     assert "_of_chain" in as_text(step_function(model, xs))
+
+
+def test_a_lookup_alone_is_scalar_code_and_a_lookup_of_whole_rows_is_not():
+    def vector_loops(look_up):
+        def model(start, xs):
+            return se.recur(lambda h, _: (look_up(h, np.arange(20) * 7 % 20),) * 2, start, xs)[1]
+
+        return [x for x in every(ir.For, step_function(model, *draw(0, (20, 20), 3))) if x.is_vector]
+
+    assert not vector_loops(lambda h, order: h[:, order])
+    assert vector_loops(lambda h, order: h[order])

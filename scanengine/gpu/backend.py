@@ -89,16 +89,23 @@ class _BySize:
         self._compiling = new_lock()
 
     def for_sizes(self, dims: Mapping[Atom, int]) -> _CudaProgram:
-        caps = tuple(max(power_of_two(dims[each], 1 << 62), _LEAST_CAP) for each in self._dims)
+        wanted = tuple(max(power_of_two(dims[each], 1 << 62), _LEAST_CAP) for each in self._dims)
+        if (plan := self._plans.get(self._caps_for(wanted))) is not None:
+            return plan  # without waiting for a thread that compiles other sizes
         with self._compiling:
-            if caps not in self._plans and len(self._plans) >= _MOST_PLANS:
-                larger = (each for each in self._plans if each and all(map(operator.le, caps, each)))
-                caps = min(larger, key=math.prod, default=())
-            if caps not in self._plans:
+            if (caps := self._caps_for(wanted)) not in self._plans:
                 with dumping(self._settings.dump_dir, "cuda"):
                     known = dict(zip(self._dims, caps, strict=False))
                     self._plans[caps] = _compiled(self._program, self._device, self._settings, known)
             return self._plans[caps]
+
+    def _caps_for(self, wanted: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of the plan that serves `wanted`. No caps stand for any sizes."""
+        planned = list(self._plans)  # a copy, since another thread may add one
+        if wanted in planned or len(planned) < _MOST_PLANS:
+            return wanted
+        larger = (each for each in planned if each and all(map(operator.le, wanted, each)))
+        return min(larger, key=math.prod, default=())
 
     def run(self, arrays: list[Any], dims: Mapping[Atom, int]) -> Outcome:
         return self.for_sizes(dims).run(arrays, dims)

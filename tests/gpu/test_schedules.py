@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import given
 import scanengine as se
 import scanengine.tensor as T
 from benchmarks.gpu_cells import GATED, Cell
+from scanengine.gpu import backend
 from scanengine.gpu.device import open_device
 from scanengine.gpu.schedules import only
 from tests.properties import claims
@@ -198,6 +201,30 @@ def test_any_sizes_are_served_once_many_have_been_planned_for(monkeypatch):
     f, reference = (se.function([x], [ys], device=device) for device in ("cuda", "reference"))
     for shape in [(3, 20, 20), (3, 2, 5), (3, 70, 3), (2, 3, 300), (2, 0, 40)]:
         assert_close(f(normal(*shape)), reference(normal(*shape)))
+
+
+def test_a_call_does_not_wait_while_another_size_compiles(monkeypatch):
+    x = T.tensor(shape=("T", "H"))
+    ys, _ = se.scan(lambda x_t, h: h / 2 + x_t, [x], [T.zeros_like(x[0])])
+    f = se.function([x], ys, device="cuda")
+    f(normal(3, 2))
+    expected = f(small := normal(3, 5))  # the width is now free, and has a plan up to 16
+    began, may_end, compiled = threading.Event(), threading.Event(), backend._compiled
+
+    def slowly(*arguments):
+        began.set()
+        may_end.wait()
+        return compiled(*arguments)
+
+    monkeypatch.setattr(backend, "_compiled", slowly)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            wide = pool.submit(f, normal(3, 40))
+            assert began.wait(60)
+            np.testing.assert_array_equal(pool.submit(f, small).result(60), expected)
+        finally:
+            may_end.set()
+        assert wide.result().shape == (3, 40)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from scanengine.ops import allreduce
 from scanengine.ops.elementwise import cast
 from scanengine.ops.movement import reshape
 from scanengine.ops.slices import Concat, concatenate, take_slice
+from scanengine.tensor import _pytrees as pytrees
 from scanengine.tensor._convert import holds_variables, to_dtype, to_value
 
 _DOUBLE = np.dtype("float64")
@@ -31,13 +32,13 @@ def all_sum(x: Any) -> Any:
     >>> se.distributed.all_sum(np.array([True, False]))  # alone
     array([1, 0])
     """
-    items = _listed(x)
+    items, structure = _items(x)
     if holds_variables(items):
         sums: Sequence[Any] = [T.TensorVariable(each) for each in _summed_values(list(map(to_value, items)))]
     else:
         with world().together():
             sums = [_summed_array(np.asarray(item)) for item in items]
-    return _like(x, sums)
+    return pytrees.unflatten(structure, sums)
 
 
 def average(x: Any, weight: Any = 1) -> Any:
@@ -49,8 +50,8 @@ def average(x: Any, weight: Any = 1) -> Any:
     >>> se.distributed.average([np.float32([1, 2]), np.nan], weight=[3, 0])
     [array([1., 2.], dtype=float32), array(0.)]
     """
-    items = _listed(x)
-    weights = _listed(weight) if isinstance(weight, list | tuple) else [weight] * len(items)
+    items, structure = _items(x)
+    weights = list(weight) if isinstance(weight, list | tuple) else [weight] * len(items)
     if len(weights) != len(items):
         raise ValueError(f"average has {len(items)} value(s), but {len(weights)} weight(s)")
     library: Any = T if holds_variables([*items, *weights]) else np
@@ -65,15 +66,14 @@ def average(x: Any, weight: Any = 1) -> Any:
     ]
     sums = all_sum([*terms, *weights])
     means = (term / library.where(w != 0, w, 1) for term, w in zip(sums, sums[len(items) :], strict=False))
-    return _like(x, [to_array(mean).astype(dtype) for mean, dtype in zip(means, dtypes, strict=True)])
+    return pytrees.unflatten(
+        structure, [to_array(mean).astype(dtype) for mean, dtype in zip(means, dtypes, strict=True)]
+    )
 
 
-def _listed(x: Any) -> list[Any]:
-    return list(x) if isinstance(x, list | tuple) else [x]
-
-
-def _like(given: Any, results: Sequence[Any]) -> Any:
-    return tuple(results) if isinstance(given, tuple) else results if isinstance(given, list) else results[0]
+def _items(x: Any) -> tuple[list[Any], pytrees.Structure | None]:
+    """Only an outer list or tuple is taken apart. One inside it is an array."""
+    return pytrees.flatten(x, lambda each: each is not x or not isinstance(x, list | tuple))
 
 
 def _result_dtype(dtype: DType) -> DType:

@@ -1,6 +1,6 @@
 """PyMC models whose loops are compiled by scanengine. PyMC is imported by the first call of `accelerate`.
 
-model ──► logp, as PyTensor stabilises it ──► regions round its Scans ──► one Op for each
+model ──► logp, as PyTensor stabilises it ──► regions that hold Scans ──► one Op for each
                                                                               │
 Numba ──► the C entry point ◄── a function for each set of shapes ◄── the table of ops
 """

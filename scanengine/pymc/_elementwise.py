@@ -61,6 +61,7 @@ def _checked(site: Site, result: Value, operands: Sequence[Value]) -> Value:
         ]
         if any(isinstance(size, int) and size != 1 for size in wanted):
             hint = "PyTensor broadcasts an axis only if it is declared to have length 1"
+            # Both sizes are known and differ, so this raises.
             T.specify_shape(x, wanted, name=f"an operand of {site.op}", hint=hint)
     return result
 
@@ -93,6 +94,7 @@ def switch(site: Site, condition: Value, *sides: Value) -> Value:
 
 
 def fill(like: Value, value: Value) -> Value:
+    """`value`, broadcast against `like`."""
     return T.where(T.ones_like(like, "bool"), value, value)
 
 
@@ -114,6 +116,7 @@ def round_away_from_zero(x: Value) -> Value:
 
 
 def gamma(x: Value) -> Value:
+    """It is negative between -1 and 0, between -3 and -2, and so on."""
     is_negative = T.less(x, 0) & T.equal(T.floor(x) % 2, 1)
     return T.where(is_negative, -1, 1) * T.exp(T.gammaln(x))
 

@@ -26,8 +26,9 @@ class Accelerated(BaseModel):
     """What `accelerate` puts in front of a model's own class."""
 
     _own_data: dict[SharedVariable, SharedVariable]
-    """For the data and the dims' lengths of the models that this one was copied from, its own."""
+    """Maps the data and dim lengths of the models that this one was copied from to its own copies."""
     _reported: set[str]
+    """The ops without a translation that it has warned of."""
 
     def logp(self, vars: Any = None, jacobian: bool = True, sum: bool = True) -> Any:  # PyMC's names
         if vars is None:
@@ -102,6 +103,7 @@ def _copied(model: BaseModel) -> Accelerated:
     result: Accelerated = object.__new__(_accelerated_class(model.__class__))
 
     def adopt(x: Any) -> Any:
+        """A part of the model's state, with the copies in place of its variables and of itself."""
         match x:
             case Variable():
                 return copies.get(x, x)

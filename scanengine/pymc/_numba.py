@@ -2,7 +2,7 @@
 
 The call looks its arguments' shapes up in the program's list of records, and jumps to the C entry point.
 Only new shapes and faults go through Python. The code holds no address: it finds the list through a symbol
-that is named by a count, so Numba's cache serves it to later processes.
+that is named by the program's number, so later processes can take it from Numba's cache.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit
 
 import scanengine as se
+from scanengine._frontend import new_lock
 from scanengine.pymc._program import FUNCTION, HANDLE, KEY, NEXT, Parameter, Program
 
 _WORD = ir.IntType(64)
@@ -35,6 +36,7 @@ _POINTER = cgutils.voidptr_t
 
 _programs: list[Program] = []
 """Every program that machine code refers to. Numba never unloads that code, so they are never dropped."""
+_numbering = new_lock()
 
 _CALL = """
 def scanengine_call({names}):
@@ -53,10 +55,7 @@ def scanengine_call({names}):
 def jitted_call(program: Program, node: Apply) -> tuple[Callable[..., Any], str]:
     """A Numba function of the node's inputs, and a key for PyTensor's cache."""
     _compile_ahead(program, node)
-    if program not in _programs:
-        llvmlite.binding.add_symbol(_symbol(len(_programs)), program.newest.ctypes.data)
-        _programs.append(program)
-    number = _programs.index(program)
+    number = _number_of(program)
     results = [(np.dtype(x.dtype).name, x.ndim) for x in node.outputs]
     source = _source(number, program.parameters, results)
     scope = {
@@ -68,6 +67,15 @@ def jitted_call(program: Program, node: Apply) -> tuple[Callable[..., Any], str]
     }
     digest = hashlib.sha256(f"{source}{FUNCTION}{HANDLE}".encode() + Path(__file__).read_bytes())
     return numba_njit(compile_numba_function_src(source, "scanengine_call", scope)), digest.hexdigest()
+
+
+def _number_of(program: Program) -> int:
+    """Its place in `_programs`, which also names the symbol for its list."""
+    with _numbering:
+        if program not in _programs:
+            llvmlite.binding.add_symbol(_symbol(len(_programs)), program.newest.ctypes.data)
+            _programs.append(program)
+        return _programs.index(program)
 
 
 def _compile_ahead(program: Program, node: Apply) -> None:
@@ -152,6 +160,7 @@ def _run(typing: Any, record: Any, arguments: Any, results: Any) -> Any:
 
 
 def _in_python(results: Sequence[tuple[str, int]]) -> Any:
+    """The slow path, which takes the GIL: it compiles for new shapes, or raises the error for a fault."""
     kinds = types.Tuple(
         [types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C") for dtype, ndim in results]
     )

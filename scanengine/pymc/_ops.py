@@ -136,6 +136,8 @@ class CompiledOp(Op):
 
 
 class Values(CompiledOp):
+    """The region's outputs. Their gradient is another op, a `Pullback`."""
+
     def __init__(self, region: Region) -> None:
         super().__init__(region, region.inputs, region.outputs)
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}
@@ -221,6 +223,7 @@ def _is_data(x: Variable) -> bool:
 
 
 def _is_static(x: Variable) -> bool:
+    """Whether `x` is a size or an integer scalar among the data: see `Region.static`."""
     if x.owner is not None:
         return isinstance(x.owner.op, Shape_i)
     return isinstance(x, SharedVariable) and not x.ndim and not _is_float(x)
@@ -231,6 +234,7 @@ def _as_tensor(x: Variable) -> Variable:
 
 
 def _stand_in(x: Variable) -> Variable:
+    """A new input of the type of `x`, which errors trace to where `x` was made."""
     result = _as_tensor(x).type(x.name)
     result.tag.trace = [origin_of(x.owner) if x.owner else trace_of(x)]
     return result

@@ -1,8 +1,8 @@
 """Finding the regions of a log-density that scanengine computes, and putting an op in the place of each.
 
-A region is a set of Scans with all that follows from them, and all that leads to either, as far as it can be
-translated. So there is usually one, which ends in a scalar. An op that has no translation cuts it short.
-It takes the priors too, since Numba needs far longer to compile them than a sampler does to run.
+A region holds some Scans, the nodes that depend on them, and the nodes that any of those need, as far as
+they can be translated. So there is usually one, which ends in a scalar. An op that has no translation cuts it
+short. It also takes the terms that have no Scan, such as priors, since Numba compiles them far more slowly.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from scanengine.pymc._table import TABLE
 from scanengine.pymc._translate import inner_nodes
 
 _MAX_ROWS = 16
-"""Unless it follows from a loop, a larger matrix is left to LAPACK."""
+"""A matrix that is larger, or of an undeclared size, is left to LAPACK unless it depends on a loop."""
 
 
 class Partitioned(NamedTuple):
@@ -37,7 +37,7 @@ class Partitioned(NamedTuple):
 
 @dataclass(frozen=True)
 class _Request:
-    """Equal to another that has the same graph over the same variables, since PyMC asks several times."""
+    """The key of a cache, since PyMC asks several times for equal graphs over the same variables."""
 
     structure: FrozenFunctionGraph
     roots: tuple[Variable, ...]
@@ -96,6 +96,23 @@ def _compile_first_region(graph: FunctionGraph, check_bounds: bool) -> bool:
     """Replace the Scans that wait for no other region, if there are any."""
     nodes = graph.toposort()
     translatable = {node for node in nodes if not TABLE.obstacles(node)}
+    core, waiting = _core_and_waiting(nodes, translatable)
+    if not core:
+        return False
+    ahead = {node for node in translatable - waiting if not _suits_lapack(node)}
+    made = (x for node in nodes if node in core for x in node.outputs)
+    ends = [x for x in made if any(reader not in core for reader, _ in graph.clients[x])]
+    # The terms without a loop, but not one that something else reads, which might lead back into the region.
+    others = [x for x in graph.outputs if x.owner in ahead - core and len(graph.clients[x]) == 1]
+    outputs = [*ends, *others]
+    inputs = _frontier(outputs, core | ahead)
+    results = call_region(Region.between(inputs, outputs, check_bounds), inputs, like=outputs)
+    graph.replace_all(list(zip(outputs, results, strict=True)), reason="scanengine")
+    return True
+
+
+def _core_and_waiting(nodes: Sequence[Apply], translatable: Set[Apply]) -> tuple[set[Apply], set[Apply]]:
+    """The first loops and what depends on them, up to ops with no translation; and all from those on."""
     core: set[Apply] = set()
     waiting: set[Apply] = set()
     for node in nodes:
@@ -104,23 +121,7 @@ def _compile_first_region(graph: FunctionGraph, check_bounds: bool) -> bool:
             waiting.add(node)
         elif node in translatable and (follows or _is_loop(node)):
             core.add(node)
-    if not core:
-        return False
-    ahead = {node for node in translatable - waiting if not _suits_lapack(node)}
-    ends = [
-        x
-        for node in nodes
-        if node in core
-        for x in node.outputs
-        if any(y not in core for y, _ in graph.clients[x])
-    ]
-    # A term that something else reads might lead back into the region.
-    others = [x for x in graph.outputs if x.owner in ahead - core and len(graph.clients[x]) == 1]
-    outputs = [*ends, *others]
-    inputs = _frontier(outputs, core | ahead)
-    results = call_region(Region.between(inputs, outputs, check_bounds), inputs, like=outputs)
-    graph.replace_all(list(zip(outputs, results, strict=True)), reason="scanengine")
-    return True
+    return core, waiting
 
 
 def _is_loop(node: Apply) -> bool:

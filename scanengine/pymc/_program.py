@@ -1,7 +1,7 @@
-"""A graph that is compiled for each set of shapes that it meets, and the list by which C code finds them.
+"""A graph that is compiled for each set of shapes that it meets.
 
 All sizes are known while it is translated, so PyTensor's arithmetic on shapes is done then, and small
-matrices are unrolled.
+matrices are unrolled. The compiled functions are also put in a linked list, where Numba's code finds them.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from scanengine._frontend import entry_point, new_lock
 from scanengine.pymc._origins import Trace, attributed_to
 
 NEXT, FUNCTION, HANDLE, KEY = range(4)
-"""A record is an array of int64: three addresses, the key, and then the sizes of all the results."""
+"""Positions in a record of that list, which is an array of int64: the next record's address, the C entry
+point and its handle. Then comes the key, which is the arguments' sizes, and then the results' sizes."""
 
 
 class Parameter(NamedTuple):
@@ -35,6 +36,8 @@ class Parameter(NamedTuple):
 
 
 class Program:
+    """`build` makes the results from a variable for each parameter, or for a static one its value."""
+
     def __init__(
         self, build: Callable[[Sequence[Any]], list[T.TensorVariable]], parameters: Sequence[Parameter]
     ) -> None:
@@ -44,6 +47,7 @@ class Program:
         self._build = build
         self._functions: dict[tuple[int, ...], Callable[..., list[NDArray[Any]]]] = {}
         self._listed: list[object] = []
+        """Keeps alive what the list points to."""
         self._compiling = new_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,10 +60,11 @@ class Program:
         """Raises a `se.ShapeError` if their shapes and integers do not fit the graph."""
         pairs = list(zip(self.parameters, map(np.asarray, arguments), strict=True))
         key = tuple(int(n) for each, x in pairs for n in ([x] if each.is_static else x.shape))
-        with self._compiling:
-            if key not in self._functions:
-                self._functions[key] = self._compile(pairs, key)
-            return self._functions[key]
+        if key not in self._functions:  # so that no call waits while other shapes compile
+            with self._compiling:
+                if key not in self._functions:
+                    self._functions[key] = self._compile(pairs, key)
+        return self._functions[key]
 
     def _compile(self, pairs: Sequence[tuple[Parameter, NDArray[Any]]], key: Sequence[int]) -> Any:
         # A sampler's chains are what runs in parallel, unless the user has chosen a number of threads.

@@ -17,7 +17,7 @@ _SPECIALISATIONS = (
     "local_div_exp_to_mul_exp",
     "local_mul_exp_to_exp_add",
 )
-"""Those that avoid an overflow, or bare a pattern that does. The others would bring in ops for speed."""
+"""Those that avoid an overflow, or expose a pattern for one that does. The others only serve speed."""
 
 
 def stabilise(graph: FunctionGraph) -> None:

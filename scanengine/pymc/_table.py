@@ -57,6 +57,17 @@ def _cholesky(site: Site, x: Value) -> Value:
     return T.linalg.cholesky(x) if site.op.lower else T.linalg.cholesky(x.T).T
 
 
+def _solve(site: Site, a: Value, b: Value) -> Value:
+    """As in LAPACK, only one triangle of a symmetric matrix is read, and only the band of a tridiagonal."""
+    if site.op.assume_a in ("sym", "her", "pos"):
+        # PyTensor rewrites "pos" to a Cholesky factor of the lower triangle, whatever `lower` says.
+        lower = T.tril(a if site.op.lower or site.op.assume_a == "pos" else a.T)
+        a = lower + T.tril(lower, -1).T
+    elif site.op.assume_a == "tridiagonal":
+        a = T.triu(T.tril(a, 1), -1)
+    return T.linalg.solve(a, b)
+
+
 def _solve_triangular(site: Site, a: Value, b: Value) -> Value:
     return T.linalg.solve_triangular(a, b, lower=site.op.lower, unit_diagonal=site.op.unit_diagonal)
 
@@ -205,7 +216,7 @@ TABLE = Table(
         SolveTriangular: _lapack(_solve_triangular),
         CholeskySolve: _lapack(lambda site, factor, b: T.linalg.cho_solve((factor, site.op.lower), b)),
         Cholesky: _lapack(_cholesky),
-        Solve: _lapack(_plain(T.linalg.solve)),
+        Solve: _lapack(_solve),
         SolveBilinearDiscreteLyapunov: _lapack(_plain(T.linalg.solve_discrete_lyapunov)),
         Expm: _lapack(_plain(T.linalg.expm)),
         summary.Det: _lapack(_plain(T.linalg.det)),

@@ -24,7 +24,7 @@ Value: TypeAlias = Any
 """A variable; an array, where it is known already; or a tuple of both, for a shape that is partly known."""
 
 _MEANING = ("perform", "impl", "pullback", "L_op", "grad")
-"""A subclass that defines one of these is not the op that it inherits from."""
+"""A subclass that defines one of these methods means something else, so it does not get its base's rule."""
 
 
 class Site(NamedTuple):
@@ -53,7 +53,7 @@ class Rule:
     translate: Callable[..., Any]
     """Gets the `Site` and the operands, and returns the result or a list of them."""
     obstacle: Callable[[Apply], str | None] = lambda node: None
-    """Describes a node of this op that it cannot translate."""
+    """For a node that it cannot translate, the words that follow the op's name in the warning."""
     is_composite: bool = False
     """Whether it translates the op's inner graph, or its core op."""
     takes_shapes: bool = False

@@ -121,6 +121,7 @@ CASES = {
         pt.linalg.solve(BATCH, X),
         pt.linalg.solve(POSITIVE, X, b_ndim=1),
     ],
+    "symmetric solves": [pt.linalg.solve(POSITIVE, V, assume_a=kind) for kind in ("sym", "pos")],
     "triangular solves": [
         pt.linalg.solve_triangular(X + 1, V, lower=True),
         pt.linalg.solve_triangular(X + 1, X, trans="T"),
@@ -199,6 +200,12 @@ def listed(outputs):
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_has_the_values_and_gradients_that_it_has_in_pytensor(name):
     assert_same(listed(CASES[name]), with_gradient=name not in WITHOUT_GRADIENT)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("structure", ["sym", "pos", "tridiagonal"])
+def test_a_solve_reads_only_the_part_that_pytensor_reads(structure, lower):
+    assert_same([pt.linalg.solve(X + 9 * pt.eye(4), V, assume_a=structure, lower=lower)], with_gradient=False)
 
 
 def test_every_rule_has_a_case():

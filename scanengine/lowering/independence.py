@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Shape
-from scanengine.lowering.schedule import VIEWS, without_ones
+from scanengine.lowering.schedule import NEED_NO_KERNEL, without_ones
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Iota
@@ -48,7 +48,7 @@ def _batch_end(value: Value, batch: Shape) -> int:
 def _is_surely_a_view(node: Node) -> bool:
     if isinstance(node.op, Reshape):
         return without_ones(node.inputs[0].shape) == without_ones(node.outputs[0].shape)
-    return isinstance(node.op, VIEWS)
+    return isinstance(node.op, NEED_NO_KERNEL)
 
 
 def _counts_rows(index: Value) -> bool:

@@ -20,13 +20,14 @@ from scanengine.ops.control import Guard
 from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.gather import Gather, Scatter
 from scanengine.ops.leaves import Constant, FromSize, Input, Iota, Parameter, Undefined
-from scanengine.ops.movement import Broadcast, Reshape, Transpose
+from scanengine.ops.movement import Reshape
 from scanengine.ops.predicates import Predicate, is_flag
 from scanengine.ops.reduce import Reduce
 from scanengine.ops.regions import Regions
-from scanengine.ops.slices import SetSlice, Slice
+from scanengine.ops.slices import SetSlice
+from scanengine.passes.time_batching import VIEWS
 
-VIEWS = (Reshape, Transpose, Broadcast, Slice, Constant, FromSize, Iota, Undefined)
+NEED_NO_KERNEL = (*VIEWS, Constant, FromSize, Iota, Undefined)
 _FEW_LANES = 15
 MAX_FUSED = 160
 """Bounds a kernel's registers, and the time that its compiler takes."""
@@ -150,7 +151,7 @@ class _Scheduler:
                 without_ones(full_shape(node)),
                 _reduced_axes(node),
             )
-        elif isinstance(node.op, VIEWS):
+        elif isinstance(node.op, NEED_NO_KERNEL):
             task.kind = TaskKind.COPY if node in self._overwrites.copied else TaskKind.VIEW
         elif isinstance(node.op, SetSlice | Scatter):
             task.kind, task.grid = TaskKind.UPDATE, without_ones(node.inputs[1].shape)

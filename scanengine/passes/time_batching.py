@@ -18,6 +18,7 @@ from scanengine.ops.scan import Scan
 from scanengine.ops.slices import SetSlice, Slice
 
 VIEWS = (Reshape, Transpose, Broadcast, Slice)
+"""The ops whose result may share the memory of their input."""
 
 
 class TimeBatcher:

@@ -311,7 +311,7 @@ def jit(
 ) -> Any:
     """Compile `fn`, which takes and returns pytrees of arrays. It also serves as a decorator.
 
-    `fn` is traced once for each combination of pytrees, dtypes and ranks. Its arguments' shapes are
+    `fn` is traced once for each combination of structure, dtypes and ranks. Its arguments' shapes are
     symbolic, so other lengths need no new trace, and Python numbers are weak scalars. Called on
     symbolic variables, or while another function or a step is traced, it joins that graph.
     It is traced again when an attribute that it read from a module has changed, as by ``eval()``.

@@ -12,6 +12,8 @@ from scanengine.ops.elementwise import elementwise
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 INTEGER_ONLY = {"and", "or", "xor", "invert", "left_shift", "right_shift"}
+ALSO_FOR_INTEGERS = """add subtract multiply negative floor_divide remainder power absolute sign
+maximum minimum floor ceil trunc equal not_equal less less_equal"""
 FLOATS = [0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 1e-3, 7, 100, -100, np.inf, -np.inf, np.nan]
 
 
@@ -42,13 +44,7 @@ def test_one_program_with_every_primitive_and_its_gradient_matches_the_reference
 def rows_for(dtype):
     kind = np.dtype(dtype).kind
     for name, row in FUNCTIONS.items():
-        is_exact = (
-            name in INTEGER_ONLY
-            or row.c_integer
-            or row.is_predicate
-            or (row.c and "(" not in row.c.split()[0][1:])
-        )
-        is_integral = (is_exact and name != "divide") or name in ("floor_divide", "remainder")
+        is_integral = name in INTEGER_ONLY or name in ALSO_FOR_INTEGERS.split()
         if name not in ("cast", "where") and (name not in INTEGER_ONLY if kind == "f" else is_integral):
             yield name, row.arity
 

@@ -21,13 +21,13 @@ _LIBRARY_CHARACTERS = 16_000
 """About half a second of compiling: enough to outweigh starting the compiler."""
 
 
-class Code(NamedTuple):
+class LoadedCode(NamedTuple):
     addresses: dict[Function | Routine, int]
     libraries: list[Library]
     """The addresses are good for as long as these are kept."""
 
 
-def build(callees: Collection[Function | Routine], compiler: Compiler, cache_dir: str) -> Code:
+def build(callees: Collection[Function | Routine], compiler: Compiler, cache_dir: str) -> LoadedCode:
     """Equal functions are compiled once. The routines of ``product.h`` are built once for all programs."""
     texts = {x: as_c(x) for x in callees if isinstance(x, Function)}
     of_text: dict[str, tuple[str, str]] = {}
@@ -51,7 +51,7 @@ def build(callees: Collection[Function | Routine], compiler: Compiler, cache_dir
     loaded = side_by_side(jobs, available_cores()) if len(jobs) > 1 else [job() for job in jobs]
     libraries = dict(zip(sources, loaded, strict=True))
     addresses |= {key: libraries[source].address(name) for key, (source, name) in symbols.items()}
-    return Code(addresses, list(libraries.values()))
+    return LoadedCode(addresses, list(libraries.values()))
 
 
 def _grouped(texts: Iterable[str]) -> list[list[str]]:

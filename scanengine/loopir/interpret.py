@@ -1,4 +1,4 @@
-"""The loop IR's interpreter: what a function means, a scalar at a time. It is for tests.
+"""The loop IR's interpreter: what a function means, a value at a time. It is for tests.
 
 Work that is declared independent, the lanes of a vector and the parts of a `Parallel`, runs
 backwards, so that a false declaration gives a wrong result.

@@ -8,7 +8,7 @@ import numpy as np
 
 from scanengine.cpu import backend
 from scanengine.cpu.assemble import CpuAssembler
-from scanengine.cpu.libraries import Code
+from scanengine.cpu.libraries import LoadedCode
 from scanengine.loopir import ir, pipeline
 from scanengine.loopir.checked_memory import Pointer, uninitialised
 from scanengine.loopir.interpret import evaluate, interpret
@@ -36,7 +36,7 @@ class _Backend(backend.CpuBackend):
         self.entries = []
 
     def compile(self, computation, settings):
-        with mock.patch.multiple(backend, CpuAssembler=_Assembler, build=lambda *_: Code({}, [])):
+        with mock.patch.multiple(backend, CpuAssembler=_Assembler, build=lambda *_: LoadedCode({}, [])):
             compiled = super().compile(computation, settings)
         self.entries += [function for function, _ in compiled._cpu.entries.values()]
         compiled.run = lambda arrays, dims: _Call(compiled._program, compiled._cpu, arrays, dims).run()

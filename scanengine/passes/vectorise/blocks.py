@@ -24,7 +24,7 @@ from scanengine.ops.updates import with_masked_writes
 from scanengine.passes.vectorise.members import Members, Unbatchable, any_of, is_token, pace_of, per_member
 from scanengine.passes.vectorise.places import Place, both
 from scanengine.passes.vectorise.ragged import Ragged
-from scanengine.passes.vectorise.totals import Sums, Term, Totals
+from scanengine.passes.vectorise.totals import Summand, Sums, Totals
 
 _TINY_PRODUCT = 512
 """So few multiplications for each member stay its own, and fuse with the work around them."""
@@ -230,7 +230,7 @@ class _Loop:
             following = where(per_member(taking, current.ndim), following, current)
         return Carry(current, initial, following)
 
-    def _total(self, term: Term, body: Place, taking: Value | None) -> Carry:
+    def _total(self, term: Summand, body: Place, taking: Value | None) -> Carry:
         members = self._members
         path = tuple(branch for branch in term.path if not members.varying.isdisjoint(branch.operands))
         if members.differ_in(term.value.shape) or not all(

@@ -44,7 +44,7 @@ _MOST_TERMS = 512
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class Summand:
     value: Value
     path: Path = ()
     """The branches in which it is added."""
@@ -52,7 +52,7 @@ class Term:
     """Linear nodes between it and the total, outermost first."""
     is_update: bool = False
     """Whether the term is only what `value`, a write or the total of a loop, adds to its start."""
-    inner: Sequence[Term] = ()
+    inner: Sequence[Summand] = ()
     """For a loop's total, what each of its steps adds."""
 
     def operands(self) -> Iterator[Value]:
@@ -82,17 +82,17 @@ class Totals:
         self._batch = batch
         self._members = members
         self._readers = reversed_edges(needs(batch.step_results())) if batch.carries else {}
-        self.in_loops: defaultdict[Node, list[Term]] = defaultdict(list)
+        self.in_loops: defaultdict[Node, list[Summand]] = defaultdict(list)
         """The terms that each inner loop is to add up."""
 
     def reached_by(self, carries: Iterable[Carry]) -> set[Value]:
         return reachable((carry.current for carry in carries), self._readers)
 
-    def terms_of(self, carry: Carry) -> list[Term] | None:
+    def terms_of(self, carry: Carry) -> list[Summand] | None:
         """What a step adds to `carry`, if the carry is used for nothing else on the way to its next value."""
         partial_sums = self.reached_by([carry])
-        terms: list[Term] = []
-        pending: list[tuple[Term, Value | None]] = [(Term(carry.next), carry.current)]
+        terms: list[Summand] = []
+        pending: list[tuple[Summand, Value | None]] = [(Summand(carry.next), carry.current)]
         while pending and len(terms) < _MOST_TERMS:
             term, start = pending.pop()
             if term.value is start or (start is None and is_filled_with(term.value, 0)):
@@ -106,8 +106,8 @@ class Totals:
         return terms if is_pure else None
 
     def _opened(
-        self, term: Term, start: Value | None, partial_sums: set[Value]
-    ) -> tuple[list[Term], list[tuple[Term, Value | None]]]:
+        self, term: Summand, start: Value | None, partial_sums: set[Value]
+    ) -> tuple[list[Summand], list[tuple[Summand, Value | None]]]:
         """`term` less `start`, as some final terms, and others that are each less a start of their own."""
         value = term.value
         match value.op, value.inputs:
@@ -162,16 +162,16 @@ class Sums:
 
     def __init__(self, members: Members) -> None:
         self._members = members
-        self.of_loops: dict[Term, Value] = {}
+        self.of_loops: dict[Summand, Value] = {}
 
-    def added(self, total: Value, terms: Iterable[Term], place: Place, mask: Value | None = None) -> Value:
+    def added(self, total: Value, terms: Iterable[Summand], place: Place, mask: Value | None = None) -> Value:
         """`total` plus `terms`, for the members of `mask`."""
         for term in terms:
             with inherit(term.value.node.origin):
                 total = self._along(total, term, term.path, place, mask)
         return total
 
-    def _along(self, total: Value, term: Term, path: Path, place: Place, mask: Value | None) -> Value:
+    def _along(self, total: Value, term: Summand, path: Path, place: Place, mask: Value | None) -> Value:
         if not path:
             return self._with_term(total, term, place, mask)
         if self._members.varying.isdisjoint(path[0].operands):
@@ -182,7 +182,7 @@ class Sums:
         is_free = all(place.can_speculate(x) for x in term.operands()) and not term.is_update
         return added if is_free else cond(any_of(mask), added, total)
 
-    def _with_term(self, total: Value, term: Term, place: Place, mask: Value | None) -> Value:
+    def _with_term(self, total: Value, term: Summand, place: Place, mask: Value | None) -> Value:
         members = self._members
         if any(members.differ_in(x.shape) for x in (term.value, *(n.outputs[0] for n in term.wrappers))):
             raise Unbatchable("a total over members has a shape that differs between them")
@@ -195,7 +195,7 @@ class Sums:
             summed = apply(node.op, [*zeros, summed], members.sizes(node.sizes))
         return accumulate(total, assume(summed, total.shape))
 
-    def _summed(self, term: Term, place: Place, mask: Value | None) -> Value:
+    def _summed(self, term: Summand, place: Place, mask: Value | None) -> Value:
         value, members = term.value, self._members
         shape = members.sizes(value.shape)
         if term.is_update and isinstance(value.op, Scan):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scanengine._collector import without_full_collections
@@ -65,7 +65,6 @@ class Differentiable:
         """The positions, among the shared variables, of those that a call replaces."""
         self._passes: dict[tuple[Variant, Request], _Passes | None] = {}
         self._pullbacks: dict[Request, Differentiable] = {}
-        self._connections: dict[Request, Request] = {}
         self._compiling = new_lock()
 
     def shared_arrays(self) -> list[Any]:
@@ -74,24 +73,29 @@ class Differentiable:
         arrays = map(settled, list(map(array_of, storages)))
         return [s.move(x, self.function._backend.resident) for s, x in zip(storages, arrays, strict=True)]
 
-    def updating(self, call: Callable[[list[Any]], Sequence[Any]]) -> None:
-        """Take a turn at the shared variables: `call` gets their arrays, and returns the new ones."""
-
-        def work() -> None:
-            Storage.replace_all(self._original._updated, call(self.shared_arrays()))
-
-        in_turn(self._original._claim, work)
-
     def forward(self, arrays: Sequence[Any], request: Request | None = None) -> tuple[list[Any], Tape | None]:
         """The results, and a tape if there is a `request` that one can serve."""
         function = self.function
-        if request is not None:
+        if request and request.wanted and request.seeded:
             checked, (variant, dims) = function._checked(arrays, {})
             if (passes := self._passes_for(variant, request)) and passes.serves(dims):
                 found = function._execute(passes.forward, checked, dims)
                 count = len(function._traced.outputs)
                 return found[:count], Tape(request, passes, dims, found[count:])
         return function(*arrays), None
+
+    def forward_and_update(
+        self, arguments: Sequence[Any], request: Request
+    ) -> tuple[list[Any], Tape | None, list[Any]]:
+        """`forward` on the shared variables, which it then updates. Also gives their old arrays."""
+
+        def work() -> tuple[list[Any], Tape | None, list[Any]]:
+            shared = self.shared_arrays()
+            found, tape = self.forward([*arguments, *shared], request)
+            Storage.replace_all(self._original._updated, found[len(self.results) :])
+            return found, tape, shared
+
+        return in_turn(self._original._claim, work)
 
     def backward(
         self, arrays: Sequence[Any], request: Request, cotangents: Sequence[Any], tape: Tape | None
@@ -119,23 +123,22 @@ class Differentiable:
 
     def connected(self, request: Request) -> Request:
         """`request`, less the arguments and the results that no path of floats joins."""
-        if request not in self._connections:
-            written = self.function._traced
-            results = [written.outputs[at] for at in request.seeded]
-            arguments = [written.arguments[at] for at in request.wanted]
-            active = active_values(block(results, None), results, arguments, ())
-            self._connections[request] = Request(
-                tuple(at for at, x in zip(request.wanted, arguments, strict=True) if x in active),
-                tuple(at for at, y in zip(request.seeded, results, strict=True) if y in active),
-            )
-        return self._connections[request]
+        written = self.function._traced
+        results = [written.outputs[at] for at in request.seeded]
+        arguments = [written.arguments[at] for at in request.wanted]
+        active = active_values(block(results, None), results, arguments, ())
+        return Request(
+            tuple(at for at, x in zip(request.wanted, arguments, strict=True) if x in active),
+            tuple(at for at, y in zip(request.seeded, results, strict=True) if y in active),
+        )
 
     def _passes_for(self, variant: Variant, request: Request) -> _Passes | None:
-        if (variant, request) not in self._passes:
+        key = variant, request
+        if key not in self._passes:
             with self._compiling, without_full_collections():
-                if (variant, request) not in self._passes:
-                    self._passes[variant, request] = _passes(self.function, variant, request)
-        return self._passes[variant, request]
+                if key not in self._passes:
+                    self._passes[key] = _passes(self.function, variant, request)
+        return self._passes[key]
 
 
 class _Passes:

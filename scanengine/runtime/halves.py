@@ -7,16 +7,17 @@ would for a single training step.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from scanengine.graph.node import Scalar, Value, scalars_in
+from scanengine.graph.node import Node, Scalar, Value, apply, scalars_in
 from scanengine.graph.origin import inherit
 from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, as_atom, dim
 from scanengine.graph.walk import ancestors, users_in
 from scanengine.lowering.backend import Computation
 from scanengine.ops.leaves import new_input
-from scanengine.ops.movement import assume
+from scanengine.ops.movement import Assume, assume
 from scanengine.ops.predicates import ALWAYS
 from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
@@ -61,9 +62,49 @@ def cut(whole: Computation, arguments: int, results: int) -> Halves:
         rebuilder.run(scalars_in(old.shape))
         rebuilder.bind(old, assume(new, rebuilder.sizes(old.shape)))
     return Halves(
-        forward._replace(outputs=(*forward.outputs, *inputs)),
+        _with_private_histories(forward._replace(outputs=(*forward.outputs, *inputs))),
         Computation((*whole.inputs, *inputs.values()), None, rebuilder.run(gradients), is_optimised=True),
     )
+
+
+def _with_private_histories(forward: Computation) -> Computation:
+    """Where the states after each step and those before it are both outputs, let the steps store both.
+
+    They would be one array, shifted by a row. But the caller may write to a result, so no residual may share
+    its memory, and a row is far cheaper to copy while it is in the cache than the whole after the loop.
+    """
+    outputs, loops = set(forward.outputs), {}
+    for node in {y.node for y in outputs}:
+        if isinstance(loop := node.op, Scan):
+            pairs = zip(loop.stacks, loop.results(node).stacked, strict=True)
+            stacked = {stack.value for stack, rows in pairs if rows in outputs}
+            twice = {each.next for each in loop.carries if {each.current, each.next} <= stacked}
+            if twice:
+                loops[node] = twice
+    if not loops:
+        return forward
+    roots = _Unsharing(loops).run(forward.roots)
+    return forward._replace(token=forward.token and roots[0], outputs=roots[-len(forward.outputs) :])
+
+
+class _Unsharing(Rebuilder):
+    """In each of `loops`, stacks an alias of these values, which gets rows of its own."""
+
+    def __init__(self, loops: dict[Node, set[Value]]) -> None:
+        super().__init__()
+        self._loops = loops
+
+    def visit(self, node: Node) -> Sequence[Value | None]:
+        if node not in self._loops:
+            return super().visit(node)
+        assert isinstance(node.op, Scan)
+        stacks = tuple(
+            each._replace(value=apply(Assume(), [x], x.shape))
+            if (x := each.value) in self._loops[node]
+            else each
+            for each in node.op.stacks
+        )
+        return replace(node.op, stacks=stacks).rebuilt(self).run().flat()
 
 
 def _residuals(forward: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:

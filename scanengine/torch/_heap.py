@@ -10,7 +10,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch import Tensor
 import scanengine as se
 from scanengine._frontend import static_key
 
-_PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range])
+PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range])
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _DISTRIBUTIONS = torch.distributions.Distribution | torch.distributions.Transform
@@ -83,7 +83,7 @@ class Heap:
 
     def _visit(self, x: Any, path: Path, depth: int, is_in_module: bool) -> None:
         kind: Any = type(x)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             self._leaf(path, (kind, x))
         elif (position := self.positions.get(id(x))) is not None:
             self.structure.append(position)
@@ -132,15 +132,23 @@ class Heap:
             assign(items, {key: _mapped(x, new.get) for key, x in entries_of(items).items()})
 
     @contextmanager
-    def holding(self, tensors: Sequence[Any]) -> Iterator[list[Entries]]:
-        """`replace` for a while, and give the entries from before. Then undo that, and every other change."""
-        originals = self.entries()
+    def holding(self, tensors: Sequence[Any]) -> Iterator[None]:
+        """`replace` for a while. Then undo that, and every other change."""
+        before = self.entries()
         try:
             self.replace(tensors)
-            yield originals
+            yield
         finally:
-            for container, entries in zip(self.containers, originals, strict=True):
+            self.restore(before)
+
+    def restore(self, before: Sequence[Entries]) -> bool:
+        """Put back earlier `entries`. False if all were still there."""
+        has_changed = False
+        for container, entries in zip(self.containers, before, strict=True):
+            if not are_same(entries_of(container.items), entries):
                 assign(container.items, entries)
+                has_changed = True
+        return has_changed
 
     def entries(self) -> list[Entries]:
         """What each container holds now."""
@@ -171,14 +179,19 @@ def _key_of(x: Any) -> Hashable:
         return _Identity(x.__code__), *map(_Identity, closed_over(x))
     if dataclasses.is_dataclass(x) and not (isinstance(x, type) or hasattr(x, "__dict__")):  # it has slots
         return type(x), *(_key_of(getattr(x, field.name, None)) for field in dataclasses.fields(x))
-    return x if type(x) in _PLAIN else _Identity(x)
+    return x if type(x) in PLAIN else _Identity(x)
 
 
-def closed_over(function: types.FunctionType) -> Iterator[Any]:
+def closed_over(function: types.FunctionType) -> list[Any]:
+    """The values of its free variables and of its defaults."""
+    found = []
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # a variable that is not bound yet
-            yield cell.cell_contents
-    yield from function.__defaults__ or ()
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # a variable that is not bound yet
+            continue
+    found += function.__defaults__ or ()
+    return [*found, *function.__kwdefaults__.values()] if function.__kwdefaults__ else found
 
 
 def _mapped(x: Any, replacement: Callable[[int, Any], Any]) -> Any:

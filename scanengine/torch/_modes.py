@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,24 @@ def casts() -> Casts:
     return tuple(
         (each, torch.get_autocast_dtype(each)) for each in devices if torch.is_autocast_enabled(each)
     )
+
+
+class CallModes(NamedTuple):
+    """What one of PyTorch's calls depends on, besides its arguments."""
+
+    has_grad: bool
+    is_in_function: bool
+    """Whether forward mode is off too, as it is in the `forward` of a `torch.autograd.Function`."""
+    casts: Casts
+
+
+GRAD_ONLY = CallModes(True, False, ())
+
+
+def call_modes() -> CallModes:
+    has_grad = torch.is_grad_enabled()
+    found = CallModes(has_grad, not (has_grad or torch._C._is_fwd_grad_enabled()), casts())
+    return GRAD_ONLY if found == GRAD_ONLY else found
 
 
 def autocasting(wanted: Casts) -> ExitStack:

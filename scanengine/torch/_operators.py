@@ -1,15 +1,28 @@
-"""The two PyTorch operators through which every compiled function runs: its forward and backward passes."""
+"""The two PyTorch operators through which every compiled function runs: its forward and backward passes.
+
+Where no mode, tracer or hook is watching, a call skips the dispatcher, and its autograd node holds what the
+forward pass saved.
+
+Note [Tokens]
+    An operator's results must have shapes that PyTorch's compiler can foresee, and what a forward pass
+    saves for its gradient does not. So the operator returns a one-byte token which keeps all that alive, and
+    autograd saves the token. Checkpointing frees both together. If only a copy of the token comes back, as
+    from offloading, the forward pass runs again.
+"""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import unwrap_if_dead
 
 from scanengine._frontend import Request, result_shapes
-from scanengine.torch._program import program_named
+from scanengine.torch._program import Program, Saved, program_named
 from scanengine.torch._tensors import torch_device
 
 _library = torch.library.Library("scanengine", "DEF")
@@ -26,12 +39,31 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 FORWARD, BACKWARD = torch.ops.scanengine.forward.default, torch.ops.scanengine.backward.default
 
 
-def run(name: str, arguments: Sequence[Tensor], *, draws: bool = False) -> list[Tensor]:
+class _TokenMemory(np.ndarray[Any, Any]):
+    saved: Saved
+
+
+_tokens: weakref.WeakValueDictionary[int, _TokenMemory] = weakref.WeakValueDictionary()
+
+
+def _token_for(saved: Saved | None) -> Tensor:
+    token = torch.from_numpy(memory := _TokenMemory(1, np.uint8, bytearray(1)))
+    if saved is not None:
+        memory.saved, _tokens[token.data_ptr()] = saved, memory
+    return token
+
+
+def _saved_under(token: Tensor) -> Saved | None:
+    memory = _tokens.get(token.data_ptr())
+    return None if memory is None else memory.saved
+
+
+def run(name: str, arguments: Sequence[Tensor], *, draws: bool = False) -> Sequence[Tensor]:
     """The results of a program, recorded by autograd. See Note [Tickets] in ``_program.py``."""
     ticket = torch.randint(2**62, (), device="cpu") if draws else None
-    is_direct = not torch.compiler.is_compiling() and _is_unobserved(arguments)
-    results: list[Tensor] = (_with_autograd if is_direct else FORWARD)(name, list(arguments), ticket, [])
-    return results[:-1]
+    if torch.compiler.is_compiling() or not _is_unobserved(arguments) or _has_saved_tensor_hooks():
+        return list(FORWARD(name, list(arguments), ticket, []))[:-1]
+    return _with_autograd(name, arguments, ticket, is_direct=True)
 
 
 def _is_unobserved(tensors: Sequence[Any]) -> bool:
@@ -41,17 +73,13 @@ def _is_unobserved(tensors: Sequence[Any]) -> bool:
     return not (has_modes or is_traced) and _PLAIN.issuperset(map(type, tensors))
 
 
-def _below_autograd(
-    name: str, arguments: list[Tensor], ticket: Tensor | None, wanted: list[int]
-) -> list[Tensor]:
-    if _is_unobserved(arguments):
-        return _forward(name, arguments, ticket, wanted)
-    with torch._C._AutoDispatchBelowAutograd():
-        return list(FORWARD(name, arguments, ticket, wanted))
+def _has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _forward(name: str, arguments: list[Tensor], ticket: Tensor | None, wanted: list[int]) -> list[Tensor]:
-    return program_named(name).forward(arguments, ticket, wanted)
+    results, saved = program_named(name).forward(arguments, ticket, tuple(wanted))
+    return [*results, _token_for(saved)]
 
 
 def _backward(
@@ -64,7 +92,7 @@ def _backward(
     cotangents: list[Tensor],
 ) -> list[Tensor]:
     request = Request(tuple(wanted), tuple(seeded))
-    return program_named(name).backward(arguments, ticket, token, request, cotangents)
+    return program_named(name).backward(arguments, ticket, _saved_under(token), request, cotangents)
 
 
 def _fake_forward(
@@ -84,48 +112,78 @@ def _fake_backward(
     return [arguments[at].new_empty(arguments[at].shape) for at in wanted]
 
 
-def _with_autograd(name: str, arguments: list[Tensor], ticket: Tensor | None, _: list[int]) -> list[Tensor]:
-    wanted = [at for at, x in enumerate(arguments) if x.requires_grad] if torch.is_grad_enabled() else []
-    if wanted and (joined := program_named(name).request(wanted).wanted) != tuple(wanted):
+def _with_autograd(
+    name: str, arguments: Sequence[Tensor], ticket: Tensor | None, *_: Any, is_direct: bool = False
+) -> Sequence[Tensor]:
+    """The results, and last a token unless the call `is_direct`."""
+    program, has_grad = program_named(name), torch.is_grad_enabled()
+    active = tuple([at for at, x in enumerate(arguments) if x.requires_grad]) if has_grad else ()
+    request = program.request(active)
+    if request.wanted != active:
         # Autograd would walk the history of an argument that is only detached, and find it freed.
-        arguments, wanted = (
-            [x if at in joined else x.detach() for at, x in enumerate(arguments)],
-            list(joined),
+        arguments = [x if at in request.wanted else x.detach() for at, x in enumerate(arguments)]
+    call = _Invocation(program, ticket, request, is_direct)
+    if request.wanted or torch.autograd.forward_ad._current_level >= 0:  # a Function refuses a tangent
+        results: Sequence[Tensor] = (
+            # All that `Function.apply` would do here, without the cost of its Python.
+            super(torch.autograd.Function, Scanengine).apply(call, *map(unwrap_if_dead, arguments))
+            if is_direct
+            else Scanengine.apply(call, *arguments)
         )
-    if wanted or torch.autograd.forward_ad._current_level >= 0:  # a Function refuses a tangent
-        return list(Scanengine.apply(name, ticket, wanted, *arguments))
-    return _below_autograd(name, arguments, ticket, wanted)
+        return results
+    return call.below_autograd(arguments)[0]
+
+
+class _Invocation(NamedTuple):
+    program: Program
+    ticket: Tensor | None
+    request: Request
+    """For the gradient of every result that has one."""
+    is_direct: bool
+
+    def below_autograd(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], Saved | None]:
+        program, ticket, (wanted, _), is_direct = self
+        if is_direct:
+            return program.forward(arguments, ticket, wanted)
+        with torch._C._AutoDispatchBelowAutograd():
+            return FORWARD(program.name, list(arguments), ticket, list(wanted)), None
 
 
 class Scanengine(torch.autograd.Function):  # type: ignore[misc]
+    """Its name is that of a result's `grad_fn`."""
+
     @staticmethod
-    def forward(
-        context: Any, name: str, ticket: Tensor | None, wanted: list[int], *arguments: Tensor
-    ) -> tuple[Tensor, ...]:
-        results = _below_autograd(name, list(arguments), ticket, wanted)
-        context.program, context.wanted = program_named(name), wanted
-        context.save_for_backward(ticket, results[-1], *arguments)
-        seeded = context.program.request(wanted).seeded
-        context.mark_non_differentiable(*(y for at, y in enumerate(results) if at not in seeded))
+    def forward(context: Any, call: _Invocation, *arguments: Tensor) -> tuple[Tensor, ...]:
+        results, context.saved = call.below_autograd(arguments)
+        context.call, seeded = call, call.request.seeded
+        context.save_for_backward(None if call.is_direct else results[-1], *arguments)
+        if len(seeded) < len(results):
+            context.mark_non_differentiable(*[y for at, y in enumerate(results) if at not in seeded])
         context.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
-    def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        program = context.program
-        request = program.request(context.wanted, [at for at, g in enumerate(given) if g is not None])
-        if not all(request):
+    def backward(context: Any, *given: Tensor | None) -> Sequence[Tensor | None]:
+        (program, ticket, (wanted, _), _), saved = context.call, context.saved
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            context.saved = None  # as autograd frees the saved tensors
+        request = program.request(wanted, tuple([at for at, g in enumerate(given) if g is not None]))
+        if not (request.wanted and request.seeded):
             return (None,) * len(context.needs_input_grad)
-        (ticket, token, *arguments), cotangents = context.saved_tensors, [given[at] for at in request.seeded]
+        # To unpack the arguments checks that none has been written since.
+        (token, *arguments), cotangents = context.saved_tensors, [given[at] for at in request.seeded]
         if torch.is_grad_enabled():
-            inputs = [*arguments, *program.shared_tensors(ticket, token), *cotangents]
-            found = run(program.pullback(request).name, inputs)
-        elif _is_unobserved([token, *cotangents]):
-            found = program.backward(arguments, ticket, token, request, cotangents)
+            shared = program.shared_tensors(ticket, saved if token is None else _saved_under(token))
+            found = run(program.pullback(request).name, [*arguments, *shared, *cotangents])
+        elif token is None and _is_unobserved(cotangents):
+            found = program.backward(arguments, ticket, saved, request, cotangents)
         else:
+            token = _token_for(saved) if token is None else token
             found = BACKWARD(program.name, arguments, ticket, token, *map(list, request), cotangents)
-        gradients = dict(zip(request.wanted, found, strict=True))
-        return None, None, None, *map(gradients.get, range(len(arguments)))
+        gradients: list[Tensor | None] = [None] * (1 + len(arguments))
+        for at, gradient in zip(request.wanted, found, strict=True):
+            gradients[1 + at] = gradient
+        return tuple(gradients)
 
 
 _library.impl("forward", _forward, "CompositeExplicitAutograd")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from scanengine.torch._replay import Replay
 from scanengine.torch._rolling.complex_parts import split_complex
 from scanengine.torch._rolling.roll import roll
 from scanengine.torch._rolling.sink import sink_into_loops
+
+_AS_IT_IS = nullcontext()
 
 
 class Plan:
@@ -97,12 +99,15 @@ def fold_constants(statements: Sequence[Statement], constants: dict[Value, Tenso
     return kept
 
 
-def as_recorded(has_gradient: bool) -> ExitStack:
+def as_recorded(has_gradient: bool) -> AbstractContextManager[Any]:
     """A recording holds the casts that autocast made, and may have switched gradients on."""
+    is_casting, needs_grad = torch._C._is_any_autocast_enabled(), has_gradient and not torch.is_grad_enabled()
+    if not (is_casting or needs_grad):
+        return _AS_IT_IS
     modes = ExitStack()
-    if torch._C._is_any_autocast_enabled():
+    if is_casting:
         modes.enter_context(torch._C._DisableAutocast())
-    if has_gradient and not torch.is_grad_enabled():
+    if needs_grad:
         modes.enter_context(torch.enable_grad())
     return modes
 

@@ -1,4 +1,7 @@
-"""`scan`: the step is recorded once for a call, or only checked against an earlier recording."""
+"""`scan`: the step is recorded once, and later calls check that the recording still holds.
+
+They compare a snapshot of all that the step can read. Failing that, they run its Python against a script.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,17 +17,37 @@ from torch import Tensor
 import scanengine as se
 from scanengine._frontend import Code, current_origin, new_lock, pytrees, report
 from scanengine.torch._errors import refusal
-from scanengine.torch._heap import Heap, are_same, closed_over
+from scanengine.torch._heap import Heap, closed_over
 from scanengine.torch._modes import modes, outside_the_compiler, refuse_transforms, settings
 from scanengine.torch._record.functions import current_recorder
 from scanengine.torch._record.python_state import reachable_state, refuse_hooks
 from scanengine.torch._record.recording import NewModules, record, stand_in_for
 from scanengine.torch._record.script import Script
+from scanengine.torch._record.snapshot import Assumptions, Snapshot
 from scanengine.torch._step import Step, Unsettled
 
 _MAX_EAGER_STEPS = 3
-_MAX_SCRIPTS = 256
+_MAX_REMEMBERED = 256
+
+
+class _Shortcut(NamedTuple):
+    """What every call with one snapshot does, with no need to run the step's Python."""
+
+    step: Step
+    sources: list[tuple[int, int]]
+    """For each tensor that the loop reads, its positions among the step's inputs and in the snapshot."""
+    length: int
+    of_state: pytrees.Structure | None
+    of_output: pytrees.Structure | None
+    assumptions: Assumptions
+
+    def run(self, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+        states, stacked = self.step.run({at: tensors[source] for at, source in self.sources}, self.length)
+        return pytrees.unflatten(self.of_state, states), pytrees.unflatten(self.of_output, stacked)
+
+
 _scripts: OrderedDict[Hashable, tuple[Script, Step]] = OrderedDict()
+_shortcuts: OrderedDict[Hashable, _Shortcut | None] = OrderedDict()
 _recording = new_lock()
 
 
@@ -37,10 +60,18 @@ def scan(
     reverse: bool,
     checkpoint: int | None,
 ) -> tuple[Any, Any]:
-    if checkpoint is not None and (isinstance(checkpoint, bool) or operator.index(checkpoint) < 1):
-        raise ValueError(f"checkpoint must be a positive integer, not {checkpoint!r}")
     refuse_transforms()
-    return _Scan(step, init, xs, length, bool(reverse), checkpoint).run()
+    call = step, init, xs, length, reverse, checkpoint
+    if current_recorder.get() is not None or (snapshot := Snapshot.of(call)) is None:
+        return _Scan(*call).run()
+    key = snapshot.key, modes(), settings()
+    if (shortcut := _shortcuts.get(key)) and shortcut.assumptions.hold():
+        return shortcut.run(snapshot.tensors)
+    results = (loop := _Scan(*call)).run()
+    if loop.followed and key not in _shortcuts and snapshot.is_unchanged_in(Snapshot.of(call)):
+        with _recording:
+            _remember(_shortcuts, key, loop.shortcut(snapshot))
+    return results
 
 
 class _Scan:
@@ -49,21 +80,19 @@ class _Scan:
     def __init__(
         self, step: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool, checkpoint: Any
     ) -> None:
-        self._step, self._reverse, self._checkpoint = step, reverse, checkpoint
+        if checkpoint is not None and (isinstance(checkpoint, bool) or operator.index(checkpoint) < 1):
+            raise ValueError(f"checkpoint must be a positive integer, not {checkpoint!r}")
+        self._step, self._reverse, self._checkpoint = step, bool(reverse), checkpoint
         self._states, self._of_state = pytrees.flatten(init)
         self._sequences, self._of_row = pytrees.flatten(xs)
-        for what, leaves, kinds in (
-            ("init", self._states, Tensor | int | float),
-            ("xs", self._sequences, Tensor),
-        ):
-            if wrong := [x for x in leaves if not isinstance(x, kinds)]:
-                raise TypeError(
-                    f"`{what}` must be a pytree of tensors, but holds a {type(wrong[0]).__name__}"
-                )
+        _check_leaves("init", self._states, (Tensor, int, float))
+        _check_leaves("xs", self._sequences, Tensor)
         self._left = _length_of(self._sequences, length)
         self._of_output: Any = None
         self._eager: list[list[Tensor]] = []
         self._modules: list[torch.nn.Module] = []
+        self.followed: tuple[Script, Step, dict[int, Tensor]] | None = None
+        """The script, its step and the inputs, if that alone served for every step."""
 
     def run(self) -> tuple[Any, Any]:
         stacked = None
@@ -82,16 +111,30 @@ class _Scan:
                     )
                     raise refusal(what, current_origin(), "return what it collects as its output") from None
                 self._eager_step()
-        blocks = [list(map(torch.stack, zip(*self._eager[:: -1 if self._reverse else 1], strict=True)))]
-        blocks = [each for each in (blocks[0], stacked)[:: -1 if self._reverse else 1] if each]
-        outputs = blocks[0] if len(blocks) == 1 else map(torch.cat, zip(*blocks, strict=True))
+        outputs = self._with_eager_outputs(stacked) if self._eager else stacked or ()
         return pytrees.unflatten(self._of_state, self._states), pytrees.unflatten(self._of_output, outputs)
+
+    def shortcut(self, snapshot: Snapshot) -> _Shortcut | None:
+        """After a call that `followed` a script, if any call with an equal `snapshot` would too."""
+        assert self.followed is not None
+        script, step, tensors = self.followed
+        positions = {id(x): at for at, x in enumerate(snapshot.tensors)}
+        assumptions = snapshot.assumptions(script.operations)
+        if assumptions is None or not all(id(x) in positions for x in tensors.values()):
+            return None
+        sources = [(at, positions[id(x)]) for at, x in tensors.items()]
+        return _Shortcut(step, sources, self._left, self._of_state, self._of_output, assumptions)
+
+    def _with_eager_outputs(self, stacked: Sequence[Tensor] | None) -> list[Tensor]:
+        order = -1 if self._reverse else 1
+        first = list(map(torch.stack, zip(*self._eager[::order], strict=True)))
+        return [torch.cat(pair[::order]) for pair in zip(first, stacked, strict=True)] if stacked else first
 
     def _call(self, states: Sequence[Any], rows: Sequence[Tensor]) -> tuple[Any, ...]:
         """The leaves of the new state, then those of the output."""
         state = pytrees.unflatten(self._of_state, states)
         returned = self._step(state, pytrees.unflatten(self._of_row, rows))
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError(
                 f"the step must return a pair (state, output), but returned {pytrees.outline(returned)}; "
                 "the output may be None"
@@ -102,7 +145,7 @@ class _Scan:
                 f"but the step returned {pytrees.outline(returned[0])}"
             )
         outputs, self._of_output = pytrees.flatten(returned[1])
-        return tuple(x if isinstance(x, Tensor) else torch.tensor(x) for x in (*advanced, *outputs))
+        return tuple(_as_tensors([*advanced, *outputs]))
 
     def _eager_step(self) -> None:
         rows = [x[self._left - 1 if self._reverse else len(self._eager)] for x in self._sequences]
@@ -112,46 +155,55 @@ class _Scan:
         self._eager.append([y.clone() for y in returned[count:]])
         self._left -= 1
 
-    def _compiled_steps(self) -> list[Tensor]:
-        if self._left and not all(isinstance(x, Tensor) for x in self._states):
+    def _compiled_steps(self) -> Sequence[Tensor]:
+        states = _as_tensors(self._states)
+        if self._left and not all(map(operator.is_, states, self._states)):
             raise Unsettled  # a Python number takes the type that the step gives it
-        states = [x if isinstance(x, Tensor) else torch.tensor(x) for x in self._states]
         with _recording:
             heap = Heap((*reachable_state(self._step), *self._modules))
             refuse_hooks(heap.modules)
-            step, tensors, heap = self._looked_up(heap, states)
+            key = self._key(heap, states)
+            if (known := _scripts.get(key)) and (tensors := self._follow(known[0], heap)) is not None:
+                step = known[1]
+                self.followed = (*known, tensors) if self._left and not self._eager else None
+            else:
+                step, tensors, heap = self._record(key, states)
         if not self._left:
             return [
                 torch.empty((0, *y.shape), dtype=y.dtype, device=y.device)
                 for y in step.returned[len(states) :]
             ]
-        done = len(self._eager)
-        rest = [(x[:-done] if self._reverse else x[done:]) if done else x for x in self._sequences]
-        tensors |= dict(enumerate([*states, *rest]))
+        rest = self._sequences
+        if done := len(self._eager):
+            rest = [x[:-done] if self._reverse else x[done:] for x in rest]
+        tensors.update(enumerate(states + rest))
         self._states, stacked = step.run(tensors, self._left, heap)
         return stacked
 
-    def _looked_up(self, held: Heap, states: list[Tensor]) -> tuple[Step, dict[int, Tensor], Heap]:
-        """The step, its inputs by position, and the heap that they are positions in."""
-        kinds: list[Hashable] = [(x.shape, x.dtype, x.device) for x in states]
-        kinds += [(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in self._sequences]
-        options = self._of_state, self._of_row, self._reverse, self._checkpoint
-        key = (
+    def _key(self, heap: Heap, states: list[Tensor]) -> Hashable:
+        """Under which the script is kept. It has all that a script takes for granted."""
+        return (
             _identity(self._step),
-            *map(id, held.modules[:1]),
-            *(x.training for x in held.modules),
-            *kinds,
-            *options,
+            *map(id, heap.modules[:1]),
+            *[x.training for x in heap.modules],
+            *[(x.shape, x.dtype, x.device) for x in states],
+            *[(x.shape[1:], x.dtype, x.device, x.requires_grad) for x in self._sequences],
+            (self._of_state, self._of_row, self._reverse, self._checkpoint),
             modes(),
             settings(),
         )
-        if known := _scripts.get(key):
-            script, step = known
-            with held.holding(held.tensors) as before:
-                tensors = script.follow(lambda given: self._call(given[: len(states)], given[len(states) :]))
-                is_pure = all(map(are_same, before, held.entries()))
-            if tensors is not None and is_pure:
-                return step, tensors, held
+
+    def _follow(self, script: Script, heap: Heap) -> dict[int, Tensor] | None:
+        """The tensors that the step captures, if it does as `script` says and changes no Python object."""
+        count, before = len(self._states), heap.entries()
+        try:
+            captured = script.follow(lambda given: self._call(given[:count], given[count:]))
+        finally:
+            has_changed = heap.restore(before)
+        return None if has_changed else captured
+
+    def _record(self, key: Hashable, states: list[Tensor]) -> tuple[Step, dict[int, Tensor], Heap]:
+        """The step, its inputs by position, and the heap that they are positions in."""
         rows = [x[0] if self._left else x.new_zeros(x.shape[1:]) for x in self._sequences]
         given = [
             *(stand_in_for(x, is_active=torch.is_grad_enabled() and x.is_floating_point()) for x in states),
@@ -170,9 +222,7 @@ class _Scan:
             self._check_settled(step, states)
             step.close(reverse=self._reverse, checkpoint=self._checkpoint)
             if recording.script and not step.has_effects:
-                _scripts[key] = recording.script, step
-                if len(_scripts) > _MAX_SCRIPTS:
-                    _scripts.popitem(last=False)
+                _remember(_scripts, key, (recording.script, step))
         return step, {at: each.tensor(heap) for at, each in enumerate(recording.inputs)}, heap
 
     def _check_settled(self, step: Step, states: Sequence[Tensor]) -> None:
@@ -192,28 +242,44 @@ class _Scan:
                 raise _shape_error(Code.STATE, text, both)
 
 
+def _remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:
+    cache[key] = value
+    if len(cache) > _MAX_REMEMBERED:
+        cache.popitem(last=False)
+
+
 def _identity(step: Any) -> Hashable:
     """Only a hint of which script to try. The same code may serve several layers, with other numbers."""
     if not isinstance(step, types.FunctionType):
         return id(getattr(step, "__func__", step)), id(getattr(step, "__self__", None))
-    return id(step.__code__), *(x for x in closed_over(step) if type(x) in (bool, int, float, str))
+    return id(step.__code__), *[x for x in closed_over(step) if type(x) in (bool, int, float, str)]
+
+
+def _check_leaves(name: str, leaves: Sequence[Any], kinds: Any) -> None:
+    for x in leaves:
+        if not isinstance(x, kinds):
+            raise TypeError(f"`{name}` must be a pytree of tensors, but holds a {type(x).__name__}")
+
+
+def _as_tensors(leaves: Sequence[Any]) -> list[Tensor]:
+    return [x if isinstance(x, Tensor) else torch.tensor(x) for x in leaves]
 
 
 def _length_of(sequences: Sequence[Tensor], length: int | None) -> int:
-    shapes = tuple(tuple(x.shape) for x in sequences)
-    if () in shapes:
-        raise _shape_error(Code.RANK, "a sequence of shape () has no axis to run along", shapes)
-    lengths = [*(shape[0] for shape in shapes), *([] if length is None else [operator.index(length)])]
+    lengths = [x.shape[0] if x.ndim else None for x in sequences]
+    lengths += [] if length is None else [operator.index(length)]
     if not lengths:
         raise ValueError("scan needs a sequence or a length, to know how many steps to run")
-    if len(set(lengths)) > 1:
-        text = (
-            f"the sequences must have one length, but have {' and '.join(map(str, dict.fromkeys(lengths)))}"
-        )
+    first = lengths[0]
+    if first is not None and first >= 0 and lengths.count(first) == len(lengths):
+        return int(first)
+    shapes = tuple(tuple(x.shape) for x in sequences)
+    if None in lengths:
+        raise _shape_error(Code.RANK, "a sequence of shape () has no axis to run along", shapes)
+    if len(distinct := dict.fromkeys(lengths)) > 1:
+        text = f"the sequences must have one length, but have {' and '.join(map(str, distinct))}"
         raise _shape_error(Code.SEQUENCE_LENGTHS, text, shapes)
-    if lengths[0] < 0:
-        raise _shape_error(Code.N_STEPS, f"length cannot be negative, but is {length}", ())
-    return int(lengths[0])
+    raise _shape_error(Code.N_STEPS, f"length cannot be negative, but is {length}", ())
 
 
 def _shape_error(code: Code, text: str, shapes: Any) -> se.ShapeError:

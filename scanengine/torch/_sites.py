@@ -20,6 +20,10 @@ _PYTORCH = os.path.dirname(torch.__file__) + os.sep
 _MAX_SITES = 1 << 16
 
 
+def is_pytorchs(filename: str) -> bool:
+    return filename.startswith(_PYTORCH)
+
+
 class Site:
     """A stack of calls, from the function being recorded down. Equal stacks are one object."""
 
@@ -31,7 +35,7 @@ class Site:
     @property
     def origin(self) -> Origin:
         """Without PyTorch's own frames. If that leaves none, the present call stands in."""
-        own = tuple(call for call in self.calls if not call.filename.startswith(_PYTORCH))
+        own = tuple(call for call in self.calls if not is_pytorchs(call.filename))
         return Origin(own) if own else current_origin()
 
 
@@ -119,5 +123,5 @@ def steps_after(history: Sequence[Site]) -> list[Step]:
     return [
         Step(Call(loop.code, loop.offsets.start, loop.code.co_filename, None), counts.get(loop, 0))
         for loop in _loops_round(history[-1])
-        if not loop.code.co_filename.startswith(_PYTORCH)
+        if not is_pytorchs(loop.code.co_filename)
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -100,15 +100,16 @@ class Step:
         loop = Loop(_ANY_LENGTH, [], carries, sequences, outputs, site, checkpoint)
         calls = live_statements([*self._recording.calls, *self._builder.statements], loop.step_results)
         self._constants = dict(self._recording.constants)
-        self._hoisted, calls = hoist_unsupported(decomposed(calls), loop.parameters)
+        hoisted, calls = hoist_unsupported(decomposed(calls), loop.parameters)
+        self._hoisted = [(call, Replay(call)) for call in hoisted]
         body = fold_constants(roll(calls, loop.step_results, is_step=True), self._constants)
         loop.body = live_statements(body, loop.step_results)
         if reason := first_refusal(loop.body):
             raise reason
         before, after = Builder(site), Builder(site)
-        self._sources = {each.value: at for at, each in enumerate(inputs)}
-        self._sources |= {carry.initial: at for at, carry in zip(following, carries, strict=True)}
-        self._sources |= {each.whole: at for at, each in zip(of_rows, sequences, strict=True)}
+        sources = {each.value: at for at, each in enumerate(inputs)}
+        sources |= {carry.initial: at for at, carry in zip(following, carries, strict=True)}
+        sources |= {each.whole: at for at, each in zip(of_rows, sequences, strict=True)}
         stacked = [each.whole for each in outputs]
         if reverse:
             loop.sequences = [Rows(row, before.value(FLIP, (x, [0]), x.like())) for row, x in sequences]
@@ -117,31 +118,35 @@ class Step:
         statements = [*before.statements, loop, *after.statements]
         self._region = Region(statements, [*(carry.final for carry in carries), *stacked])
         self._region.lower()
-        self._given = [x for x in free_values(self._hoisted, self._region.operands) if x in self._sources]
+        self._given = [(x, sources[x]) for x in free_values(hoisted, self._region.operands) if x in sources]
         # The rest would keep the tensors of this one call alive.
         self._inputs = [each._replace(source=0) for each in inputs]
         del self._recording, self._builder
 
-    def run(self, tensors: Any, length: int, heap: Heap) -> tuple[list[Tensor], list[Tensor]]:
-        """The final states and the stacked outputs. `tensors` has each input, and whole sequences."""
-        inputs, region = self._inputs, self._region
-        values = dict(self._constants)
-        for x in self._given:
-            at = self._sources[x]
+    def run(
+        self, tensors: Mapping[int, Tensor], length: int, heap: Heap | None = None
+    ) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The final states and the stacked outputs. `tensors` has each input, and whole sequences.
+
+        Only a step that `has_effects` needs the `heap`.
+        """
+        inputs, region, values = self._inputs, self._region, dict(self._constants)
+        for x, at in self._given:
             values[x] = tensors[at].clone() if at in self._stays else tensors[at]
         with as_recorded(has_gradient=False):
-            for call in self._hoisted:
-                values.update(
-                    zip(call.results, Replay(call).run([values[x] for x in call.operands]), strict=True)
-                )
+            for call, replay in self._hoisted:
+                values.update(zip(call.results, replay.run([values[x] for x in call.operands]), strict=True))
             results = region.run([values[x] for x in region.operands], length)
-        finals = dict(zip(self._carried, results, strict=False))
+        if not self.has_effects:
+            return list(results[: self._states]), results[self._states :]
         count = len(self._carried) + len(self.returned) - self._states
+        finals = dict(zip(self._carried, results, strict=False))
         written_rows = iter(results[count:])
         for at in self._stays:
             write_back(tensors[at], inputs[at], finals[at] if at in finals else next(written_rows))
             finals[at] = tensors[at]
         if self._rebound:
+            assert heap is not None
             heap.replace([finals[at] if at in self._rebound else x for at, x in enumerate(heap.tensors)])
         return [finals[at] for at in range(self._states)], results[len(self._carried) : count]
 

@@ -18,6 +18,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     dtype: getattr(torch, dtype.name) for dtype in (bfloat16(), *DTYPES)
 }
 ENGINE_DTYPES: dict[torch.dtype, np.dtype[Any]] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_NO_STREAM = nullcontext()
 _ALIGNMENT = 16
 """What the kernels of PyTorch's compiler assume of an operator's results on a GPU."""
 
@@ -38,7 +39,7 @@ def torch_device(device: str) -> str:
 
 def on_current_stream(device: str) -> AbstractContextManager[int | None]:
     """Like PyTorch's own operators, a call on a GPU goes to the current stream and need not wait."""
-    return _on_cuda_stream(int(device.partition(":")[2])) if device.startswith("cuda") else nullcontext()
+    return _on_cuda_stream(int(device.partition(":")[2])) if device.startswith("cuda") else _NO_STREAM
 
 
 @contextmanager
@@ -66,6 +67,6 @@ def as_tensor(array: Any, stream: int | None = None) -> Tensor:
     if not isinstance(array, np.ndarray):
         tensor = torch.from_dlpack(array.__dlpack__(stream=stream, copy=False))
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.type is ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

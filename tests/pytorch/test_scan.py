@@ -1,6 +1,12 @@
+import collections
 import copy
 import dataclasses
+import math
+import os
+import types
+import typing
 
+import numpy as np
 import pytest
 
 import scanengine as se
@@ -104,6 +110,136 @@ def test_the_step_is_followed_from_call_to_call():
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [a, b]) for y in both))
         now.update({"w": [a, b], "k": 0.3, "f": torch.add, "grad": True})
         scan(step, a * b, x)
+
+
+def test_a_function_that_takes_the_place_of_no_grad_is_noticed():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.round())
+        backward = staticmethod(lambda context, g: g)
+
+    def without_gradient(x):
+        with torch.no_grad():
+            return x.round()
+
+    x, now = randn(5, 3).requires_grad_(), {}
+
+    def step(h, row):
+        return h + row * now["round"](row), None
+
+    for now["round"] in (without_gradient, without_gradient, Rounded.apply):
+        both = [loop(step, x[0], x)[0].sum() for loop in (scan, python_scan)]
+        torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in both))
+
+
+Settings = collections.namedtuple("Settings", "gain weights")
+PLAIN_STEP = """
+def activated(x, slope=0.5, *, shift=0.25):
+    return torch.tanh(x * slope + shift) * math.sqrt(SCALE)
+
+def step(h, row):
+    h = activated(h * settings.weights[0] + row * settings.weights[1] * settings.gain + table["bias"])
+    return h, h
+"""
+CHANGES = [
+    "pass",
+    "SCALE = 3",
+    "settings = Settings(-0.5, settings.weights)",
+    "settings.weights.reverse()",
+    "settings.weights[1] = a",
+    "settings.weights[1] = b.detach()",
+    "settings.weights[1] = b[:1]",
+    "table['bias'] = 2.0",
+    "table['bias'] = b * 2",
+    "activated.__defaults__ = (0.75,)",
+    "activated.__kwdefaults__['shift'] = 1.0",
+    "activated.__code__ = (lambda x, slope, *, shift: x * slope).__code__",
+    "activated = torch.sin",
+    "patch(torch, 'tanh', torch.sigmoid)",
+    "patch(math, 'sqrt', math.log)",
+    "h = a",
+    "x = x[1:]",
+    "options['reverse'] = True",
+]
+
+
+@pytest.fixture
+def follows(monkeypatch):
+    """An entry for each time that a step's Python runs against a script."""
+    from scanengine.torch._record.script import Script
+
+    seen, follow = [], Script.follow
+    monkeypatch.setattr(Script, "follow", lambda *args: seen.append(None) or follow(*args))
+    return seen
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_plain_step_is_not_run_again_until_something_that_it_reads_changes(change, follows, monkeypatch):
+    a, b, c, h, x = leaves = [randn(*shape).requires_grad_() for shape in [(3,)] * 4 + [(5, 3)]]
+    scope = {"torch": torch, "math": math, "Settings": Settings, "patch": monkeypatch.setattr, "options": {}}
+    scope |= {"SCALE": 2, "settings": Settings(0.5, [a, b]), "table": {"bias": c}}
+    scope |= {"a": a, "b": b, "h": h, "x": x}
+    exec(PLAIN_STEP, scope)
+
+    def observe(loop):
+        ys = loop(scope["step"], scope["h"], scope["x"], **scope["options"])[1]
+        return ys, torch.autograd.grad(ys.sin().sum(), leaves, retain_graph=True, materialize_grads=True)
+
+    for _ in range(2):
+        observe(scan)
+    follows.clear()
+    torch.testing.assert_close(observe(scan), observe(python_scan))
+    assert not follows
+    exec(change, scope)
+    for _ in range(3):
+        torch.testing.assert_close(observe(scan), observe(python_scan))
+
+
+class Tunable(typing.NamedTuple):
+    unused: int
+
+    def __getitem__(self, _):
+        return float(os.environ["GAIN"])
+
+
+@pytest.mark.parametrize(
+    "gain",
+    [
+        "float(os.environ['GAIN'])",
+        "float(torch.os.environ['GAIN'])",
+        "float(__import__('os').environ['GAIN'])",
+        "holder.gain",
+        "function.gain",
+        "tensor.gain",
+        "getattr(tensor, 'gain')",
+        "array[0].item()",
+        "tunable[0]",
+        "peek(0)",
+        "counts.append(0) or len(counts) // 4",
+    ],
+)
+def test_a_step_that_reads_what_no_snapshot_shows_is_run_at_every_call(gain, monkeypatch):
+    hidden, x = [0.0], torch.ones(4, 2)
+    scope = {"os": os, "torch": torch, "holder": types.SimpleNamespace(), "function": lambda: None}
+    scope |= {"tensor": torch.ones(1), "array": np.zeros(1), "tunable": Tunable(0), "counts": []}
+    scope |= {"peek": hidden.__getitem__}
+    step = eval(f"lambda h, row: (h + row * ({gain}), None)", scope)
+    for call in range(5):
+        value = hidden[0] = scope["array"][0] = float(call >= 3)
+        scope["holder"].gain = scope["function"].gain = scope["tensor"].gain = value
+        monkeypatch.setenv("GAIN", str(value))
+        assert scan(step, torch.zeros(2), x)[0].tolist() == [4 * value] * 2
+
+
+@pytest.mark.parametrize("through", ["", "data"])
+def test_a_write_to_the_stacked_states_leaves_their_gradient_alone(through):
+    x, u = leaves = randn(6, 2, 40).requires_grad_(), (randn(40, 40) / 8).requires_grad_()
+    gradients = []
+    for loop in (python_scan, scan, scan):
+        with se.config.change(device="cpu"):
+            ys = loop(lambda h, row: (h := row + h.sin() @ u, h), torch.zeros_like(x[0]), x)[1]
+        (ys.data if through else ys).mul_(3)
+        gradients.append(torch.autograd.grad(ys.sum(), leaves))
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
 
 
 def test_a_new_length_records_nothing(monkeypatch):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -62,6 +63,16 @@ def test_training_runs_the_forward_pass_once(torch, runs):
         torch.autograd.grad(wrapped(x, h, {"w": w, "u": u})["every"].sum(), given)
         launches.append(len(runs))
     assert launches == [3, 2]
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_what_the_forward_pass_saved_lives_as_long_as_the_saved_tensors(torch, runs, retains):
+    [x] = leaves(torch, 50)
+    y = wrap(lambda x: se.recur(lambda h, v: (T.tanh(h * v), None), x[0], x)[0])(x)
+    residuals = [weakref.ref(array) for array in runs[0][1][1:]]
+    y.backward(retain_graph=retains)
+    runs.clear()
+    assert residuals and all((each() is not None) == retains for each in residuals)
 
 
 def test_a_result_that_is_not_used_adds_no_nan(torch):

@@ -16,7 +16,8 @@ from scanengine.torch._tensors import ENGINE_DTYPES
 
 
 def lower(template: Template, guess: Sequence[Linear], device: str) -> Function:
-    """It takes the template's inputs, its tables, its reals, an empty array of its length, and a seed."""
+    """It takes the template's inputs and tables, its reals and a seed if it has any use for them, and last an
+    empty array of its length."""
     anchor, seed = T.tensor("length", shape=(None, 0), dtype="bool"), T.lscalar("seed")
     reals = T.tensor("numbers", shape=(len(template.reals),), dtype="float64")
     lowering = _Lowering([each.at(anchor.shape[0]) for each in guess], reals, seeded_stream(seed))
@@ -33,7 +34,9 @@ def lower(template: Template, guess: Sequence[Linear], device: str) -> Function:
         lowering.tables[at] = declared(shape, table.dtype)
     lowering.run(template.statements)
     outputs = [lowering.values[x] for x in template.outputs]
-    return se.function([*inputs, reals, anchor, seed], outputs, device=device, on_unused_input="ignore")
+    inputs += [reals] if template.reals else []
+    inputs += [seed] if template.draws else []
+    return se.function([*inputs, anchor], outputs, device=device, on_unused_input="ignore")
 
 
 class _Lowering:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scanengine._frontend import new_lock
-from scanengine.torch._ir import Call, Statement, Value, free_values, walk
+from scanengine.torch._ir import Statement, Value, free_values, walk
 from scanengine.torch._lowering.lower import lower
 from scanengine.torch._lowering.template import Linear, Template
 from scanengine.torch._modes import settings
@@ -44,6 +44,12 @@ def device_of(statements: Sequence[Statement]) -> torch.device:
     return on_gpus[0] if on_gpus else torch.device("cpu")
 
 
+def _anchor_of(length: int) -> Tensor:
+    """An array of no elements, whose shape tells the program the length of its loop."""
+    with torch.inference_mode(False):
+        return torch.empty((length, 0), dtype=torch.bool, device="cpu")
+
+
 class Region:
     def __init__(self, statements: Sequence[Statement], results: Sequence[Value]) -> None:
         self.statements, self.results = statements, tuple(results)
@@ -51,24 +57,23 @@ class Region:
         self.template = template = Template(statements, self.operands, results)
         self._device = device_of(statements)
         self._has_other_devices = any(x.device != self._device for x in (*self.operands, *results))
-        self._draws = any(isinstance(each, Call) and each.op.is_random for each in walk(statements))
+        numbers = [*template.tables, np.array(template.reals)] if template.reals else template.tables
         with torch.inference_mode(False):
-            numbers = [*template.tables, np.array(template.reals, np.float64)]
             self._numbers = [torch.from_numpy(np.ascontiguousarray(x)).to(self._device) for x in numbers]
-            self._anchor = torch.empty((template.length, 0), dtype=torch.bool, device="cpu")
-            self._no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._anchor = _anchor_of(template.length)
 
     def lower(self) -> None:
         """Find or make the program, whose code is generated at its first run."""
         self._program = _program_for(self.template, engine_device([self._device]))
 
-    def run(self, operands: Sequence[Tensor], length: int | None = None) -> list[Tensor]:
+    def run(self, operands: Sequence[Tensor], length: int | None = None) -> Sequence[Tensor]:
         """A `length` of its own is for a loop that takes all its rows from `operands`."""
-        device = self._device
-        seed = torch.randint(2**62, (), device="cpu") if self._draws else self._no_seed
-        anchor = self._anchor if length is None else self._anchor.new_empty((length, 0))
-        arguments = [x.to(device) for x in operands] if self._has_other_devices else operands
-        results = run(self._program.name, [*arguments, *self._numbers, anchor, seed])
+        seed = [torch.randint(2**62, (), device="cpu")] if self.template.draws else []
+        anchor = self._anchor
+        if length is not None and length != anchor.shape[0]:
+            anchor = self._anchor = _anchor_of(length)
+        arguments = [x.to(self._device) for x in operands] if self._has_other_devices else operands
+        results = run(self._program.name, [*arguments, *self._numbers, *seed, anchor])
         if self._has_other_devices:
             return [y.to(value.device) for y, value in zip(results, self.results, strict=True)]
         return results

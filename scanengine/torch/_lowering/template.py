@@ -75,6 +75,7 @@ class Template:
         self._key: list[Any] = []
         self._main = max((each for each in walk(statements) if isinstance(each, Loop)), key=lambda x: x.trips)
         self.length: int = self._main.trips
+        self.draws = any(isinstance(each, Call) and each.op.is_random for each in walk(statements))
         self.shapes = [tuple(self._size(n, _NEAR) for n in x.shape) for x in inputs]
         self._key += [(self._name(x), x.dtype, len(x.shape)) for x in inputs]
         self.statements = [self._statement(each, _NEAR, 0) for each in statements]

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from scanengine.torch._modes import Casts, casts
+from scanengine.torch._modes import CallModes, call_modes
 from scanengine.torch._record.recorder import USE_WHERE, Recorder, tensors_in
 from scanengine.torch._record.tracker import FOREIGN
 from scanengine.torch._sites import Site
 
-_METADATA = frozenset(["size", "dim", "numel", "__len__", "stride", "is_floating_point", "is_contiguous"])
-_PROPERTIES = frozenset(["shape", "dtype", "device", "ndim"])
+_METADATA = frozenset(
+    [
+        *("size", "dim", "numel", "__len__", "stride", "is_floating_point", "is_contiguous"),
+        *(f"{name}.__get__" for name in ("shape", "dtype", "device", "ndim")),
+    ]
+)
 _NUMBERS = frozenset(["item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__complex__"])
 _FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
 _RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
@@ -45,16 +49,20 @@ class Failure(NamedTuple):
 
 class Event(NamedTuple):
     func: Any
-    modes: tuple[bool, Casts]
-    """Of gradients and of autocast."""
+    modes: CallModes
     args: Any
     kwargs: dict[str, Any]
     result: Any
 
 
-def is_metadata(func: Any) -> bool:
+def name_of(func: Any) -> str:
+    """That of a property's accessor has the property's too, as in ``shape.__get__``."""
     name = getattr(func, "__name__", "")
-    return name in _METADATA or (name == "__get__" and getattr(func.__self__, "__name__", "") in _PROPERTIES)
+    return f"{getattr(func.__self__, '__name__', '')}.{name}" if name in ("__get__", "__set__") else name
+
+
+def is_metadata(func: Any) -> bool:
+    return name_of(func) in _METADATA
 
 
 class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
@@ -65,11 +73,9 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         self.failure: Failure | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
-        if is_metadata(func):
+        recorder, kwargs, name = self._recorder, kwargs or {}, name_of(func)
+        if name in _METADATA:
             return func(*args, **kwargs)
-        if name in ("__get__", "__set__"):
-            name = f"{getattr(func.__self__, '__name__', '')}.{name}"
         if name in ("__repr__", "__format__"):  # printing happens while recording, and not later
             with torch._C._DisableTorchDispatch():
                 return func(*args, **kwargs)
@@ -79,8 +85,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
             self._check(name, args)
             result = self._call(name, lambda: func(*args, **kwargs), args, kwargs)
             if self.events is not None:
-                modes = torch.is_grad_enabled(), casts()
-                self.events.append(Event(func, modes, args, kwargs, result))
+                self.events.append(Event(func, call_modes(), args, kwargs, result))
             return result
         except Exception as error:
             self.failure = Failure(error, func, (args, kwargs), list(recorder.history))

@@ -9,7 +9,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,22 +23,28 @@ from scanengine.torch._heap import GENERATORS, Heap, closed_over, is_record
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NONE = [key for _, key in Heap(None).plain]
 _UNTRACED = ("torch", "scanengine", "numpy", "random")
+_STATELESS = frozenset(
+    [type(None), bool, int, float, str, types.ModuleType, torch.Tensor, torch.nn.Parameter]
+)
 _FIRST_ITEMS = 8
 _DEEPEST_CALL = 4
 
 
-def reachable_state(fn: Any) -> Iterator[Any]:
+def reachable_state(fn: Any) -> list[Any]:
     """What `fn` holds or names that has tensors or a state of its own: modules, their holders, generators."""
-    for x in _named_by(fn, _DEEPEST_CALL):
-        if isinstance(x, (torch.nn.Module, *GENERATORS)):
-            yield x
-        elif isinstance(x, tuple | list):
-            yield from [x] * any(isinstance(item, torch.nn.Module) for item in x[:1])
-        elif isinstance(x, dict) or is_record(x):
-            items = x.values() if isinstance(x, dict) else vars(x).values()
-            yield from [x] * any(isinstance(item, torch.nn.Module | torch.Tensor) for item in items)
-    if isinstance(fn, types.MethodType) or is_record(fn):
-        yield getattr(fn, "__self__", fn)
+    found = [x for x in _named_by(fn, _DEEPEST_CALL) if type(x) not in _STATELESS and _has_state(x)]
+    if type(fn) is not types.FunctionType and (isinstance(fn, types.MethodType) or is_record(fn)):
+        found.append(getattr(fn, "__self__", fn))
+    return found
+
+
+def _has_state(x: Any) -> bool:
+    if isinstance(x, (tuple, list)):
+        return bool(x) and isinstance(x[0], torch.nn.Module)
+    if isinstance(x, (torch.nn.Module, *GENERATORS)):
+        return True
+    items = x.values() if isinstance(x, dict) else vars(x).values() if is_record(x) else ()
+    return any(isinstance(item, (torch.nn.Module, torch.Tensor)) for item in items)
 
 
 class Variables:
@@ -54,28 +60,29 @@ class Variables:
         return own.keys() != self._own.keys() or not self._in_lists.keys() <= in_lists.keys()
 
     def _tensors(self) -> tuple[dict[int, Any], dict[int, Any]]:
-        named = list(_named_by(self._fn, _DEEPEST_CALL))
+        named = _named_by(self._fn, _DEEPEST_CALL)
         items = [item for x in named if type(x) is list for item in x[:_FIRST_ITEMS]]
         own, in_lists = ({id(x): x for x in each if isinstance(x, torch.Tensor)} for each in (named, items))
         return own, in_lists
 
 
-def _named_by(fn: Any, depth: int) -> Iterator[Any]:
-    if isinstance(fn, functools.partial):
+def _named_by(fn: Any, depth: int) -> list[Any]:
+    """The objects that `fn` closes over or names as globals, and those of the functions among them."""
+    if isinstance(fn, types.FunctionType):
+        named, scope = closed_over(fn), fn.__globals__
+        for name in _names_in(fn.__code__):
+            if name in scope and (type(x := scope[name]) is not types.FunctionType or x.__globals__ is scope):
+                named.append(x)
+    elif isinstance(fn, functools.partial):
         named = [fn.func, *fn.args, *fn.keywords.values()]
     elif isinstance(fn, types.MethodType):
         named = [fn.__self__]
-    elif isinstance(fn, types.FunctionType):
-        globals_ = (fn.__globals__.get(name) for name in _names_in(fn.__code__))
-        own = [
-            x for x in globals_ if not isinstance(x, types.FunctionType) or x.__globals__ is fn.__globals__
-        ]
-        named = [*closed_over(fn), *own]
     else:
-        yield fn
-        return
+        return [fn]
+    found: list[Any] = []
     for x in named if depth else ():
-        yield from _named_by(x, depth - 1)
+        found += _named_by(x, depth - 1) if callable(x) else [x]
+    return found
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,44 +1,59 @@
 """Telling cheaply that a step would be recorded as it was before.
 
 Its Python runs again, so nothing need be guarded. But each call of PyTorch's is only compared with the one
-that was made then, and gets a hollow tensor for its result. That is some ten times faster than recording.
+that was made then, and returns a placeholder: a tensor with the result's shape and dtype, and no elements.
+The placeholders are the same objects at every run, so most arguments are compared by identity alone.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
 from scanengine.torch._heap import tuple_like
-from scanengine.torch._modes import Casts, casts
+from scanengine.torch._modes import GRAD_ONLY, CallModes, call_modes
 from scanengine.torch._record.python_calls import Event, is_metadata
 
-_PLAIN = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = frozenset(
+    [type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
+)
 
 
 class _Differs(BaseException):
     """No `except Exception` of the user's may catch it."""
 
 
-@dataclass(slots=True)
-class _Line:
+@dataclass(frozen=True, slots=True)
+class _Captured:
+    """Stands for a tensor that the step did not make and was not given, such as a weight."""
+
+    position: int
+    kind: tuple[Any, ...]
+
+
+class _Line(NamedTuple):
+    """One call. A pattern is a value with a placeholder or a `_Captured` for each tensor in it."""
+
     func: Any
-    modes: tuple[bool, Casts]
-    arguments: Any
+    modes: CallModes
+    positional: int
+    """How many arguments were given by position."""
+    arguments: tuple[Any, ...]
+    """Patterns for those, then the keywords' names, then patterns for their values."""
     result: Any
-    needs_filling: bool
-    """Whether the result is more than one hollow tensor."""
-    same: tuple[Any, ...] | None = None
-    """Positional arguments that have matched and cannot change, so that they match again by identity."""
 
 
-def _hollow(x: Tensor) -> Tensor:
+_END = _Line(None, GRAD_ONLY, 0, (), None)
+
+
+def _placeholder(x: Tensor) -> Tensor:
     return x.detach().new_empty(()).expand(x.shape).requires_grad_(x.requires_grad)
 
 
@@ -46,142 +61,123 @@ def _kind(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.device, x.requires_grad, type(x).__torch_dispatch__
 
 
-def _pattern(x: Any, name: Callable[[Tensor], int]) -> Any:
-    """Equal for arguments that are the same, with a tensor standing for its name."""
-    kind = type(x)
+def _pattern(x: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
     if isinstance(x, Tensor):
-        return name(x)
-    if kind in _PLAIN:
-        return kind, x
+        return of_tensor(x)
+    if type(x) in _PLAIN or isinstance(x, float | torch.Size):
+        return x
     if isinstance(x, tuple | list):
-        return kind, *[_pattern(item, name) for item in x]
-    if isinstance(x, float):
-        return x.hex()
-    if kind is dict:
-        return kind, *x, *[_pattern(item, name) for item in x.values()]
-    if kind is slice:
-        return kind, *[_pattern(bound, name) for bound in (x.start, x.stop, x.step)]
+        return tuple_like(type(x), [_pattern(item, of_tensor) for item in x])
+    if type(x) is slice:
+        return slice(*_pattern((x.start, x.stop, x.step), of_tensor))
     raise _Differs
 
 
+@dataclass
 class Script:
-    """The calls that a step made. Its arguments and what it made count from 0 up, and other tensors down."""
+    """The calls that a step made."""
 
-    def __init__(self) -> None:
-        self._lines: list[_Line] = []
-        self._hollow: dict[int, int] = {}
-        """The names of the results' stand-ins, by id."""
-        self._kinds: list[tuple[Any, ...]] = []
-        self._given: list[Tensor] = []
-        self._returned: Any = None
+    given: list[Tensor]
+    """The placeholders for its arguments."""
+    lines: list[_Line]
+    returned: Any
+    placeholders: dict[int, Tensor]
+    """All of them, by id."""
 
     @staticmethod
-    def of(events: Sequence[Event], returned: Any, outside: Sequence[Tensor], given: int) -> Script | None:
-        """The first `given` tensors from `outside` are the step's arguments.
+    def of(events: Sequence[Event], returned: Any, inputs: Sequence[Tensor], given: int) -> Script | None:
+        """The first `given` of the `inputs` are the step's arguments, and it has captured the others.
 
         None if an argument is more than a script can compare, or a tensor comes from nowhere.
         """
-        script, names = Script(), {id(x): -1 - at for at, x in enumerate(outside)}
-        script._kinds = list(map(_kind, outside))
-        script._given = list(map(_hollow, outside[:given]))
-        made = {id(x): blank for x, blank in zip(outside, script._given, strict=False)}
-        names |= {key: at for at, key in enumerate(made)}
-        script._hollow = {id(blank): at for at, blank in enumerate(script._given)}
+        patterns = {
+            id(x): _placeholder(x) if at < given else _Captured(at, _kind(x)) for at, x in enumerate(inputs)
+        }
 
-        def name(x: Tensor) -> int:
-            if id(x) not in names:
+        def read(x: Tensor) -> Any:
+            if id(x) not in patterns:
                 raise _Differs
-            return names[id(x)]
+            return patterns[id(x)]
 
-        def hollow(x: Any) -> Any:
-            if isinstance(x, tuple | list) and not isinstance(x, torch.Size):
-                return tuple_like(type(x), list(map(hollow, x)))
-            if not isinstance(x, Tensor):
-                return x
-            if names.setdefault(id(x), len(made)) < 0:
-                return _Outside(-1 - names[id(x)])
-            if id(x) not in made:
-                blank = made[id(x)] = _hollow(x)
-                script._hollow[id(blank)] = names[id(x)]
-            return made[id(x)]
+        def made(x: Any) -> Any:
+            if isinstance(x, Tensor):  # it may be an argument itself, as that of ``x.float()`` is
+                return patterns.setdefault(id(x), _placeholder(x))
+            return _mapped(made, x)
 
         try:
-            for func, modes, args, kwargs, result in events:
-                arguments, blank = _pattern((args, kwargs), name), hollow(result)
-                script._lines.append(_Line(func, modes, arguments, blank, not isinstance(blank, Tensor)))
-            script._returned = _pattern(returned, name)
+            lines = [
+                _Line(func, modes, len(args), _pattern((*args, *kwargs, *kwargs.values()), read), made(y))
+                for func, modes, args, kwargs, y in events
+            ]
+            returned = _pattern(returned, read)
         except _Differs:
             return None
-        return script
+        placeholders = {id(x): x for x in patterns.values() if isinstance(x, Tensor)}
+        return Script([patterns[id(x)] for x in inputs[:given]], [*lines, _END], returned, placeholders)
+
+    @property
+    def operations(self) -> list[Any]:
+        return [line.func for line in self.lines if line is not _END]
 
     def follow(self, run: Callable[[list[Tensor]], Any]) -> dict[int, Tensor] | None:
-        """If `run` does as the script says, the tensors that it used in place of the `outside` ones."""
-        reader = _Reader(self)
+        """If `run` does as the script says, the tensors that it captured, by position among the inputs."""
+        follower = _Follower(self)
         try:
-            with reader:
-                returned = run(self._given)
-            if reader.upcoming is None and reader.matches(self._returned, returned):
-                return reader.outside
+            with follower:
+                returned = run(self.given)
         except _Differs:
-            pass
-        return None
+            return None
+        is_same = self.lines[follower.at] is _END and follower.matches(self.returned, returned)
+        return follower.captured if is_same else None
 
 
-class _Outside(NamedTuple):
-    """A result that is an argument itself, as that of ``x.float()`` may be."""
+def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
+    """`x` with each item changed, if it is a tuple or a list of results."""
+    has_items = isinstance(x, tuple | list) and not isinstance(x, torch.Size)
+    return tuple_like(type(x), list(map(change, x))) if has_items else x
 
-    position: int
 
-
-class _Reader(TorchFunctionMode):  # type: ignore[misc]
+class _Follower(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, script: Script) -> None:
-        super().__init__()
-        self._lines = iter(script._lines)
-        self.upcoming = next(self._lines, None)
-        self.outside: dict[int, Tensor] = {}
-        self._hollow, self._kinds = script._hollow, script._kinds
+        self._lines, self._placeholders = script.lines, script.placeholders
+        self.at = 0
+        self.captured: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        line = self.upcoming
-        if line is None or line.func != func:
+        expected, modes, positional, patterns, result = self._lines[self.at]
+        if func is not expected and func != expected:
             if is_metadata(func):
                 return func(*args, **kwargs or {})
             raise _Differs
-        if line.modes != (torch.is_grad_enabled(), casts()):
+        is_usual = modes is GRAD_ONLY and is_grad_enabled() and not _is_any_autocast_enabled()
+        given = (*args, *kwargs, *kwargs.values()) if kwargs else args
+        if len(args) != positional or len(given) != len(patterns) or not (is_usual or modes == call_modes()):
             raise _Differs
-        same = line.same
-        if kwargs or same is None or len(same) != len(args) or not all(map(operator.is_, same, args)):
-            if not self.matches(line.arguments, (args, kwargs or {})):
-                raise _Differs
-            if not kwargs and all(id(x) in self._hollow or type(x) in (*_PLAIN, float) for x in args):
-                line.same = args
-        self.upcoming = next(self._lines, None)
-        return self._filled(line.result) if line.needs_filling else line.result
+        if not (all(map(is_, patterns, given)) or all(map(self.matches, patterns, given))):
+            raise _Differs
+        self.at += 1
+        return result if type(result) is Tensor else self._filled(result)
 
-    def _filled(self, result: Any) -> Any:
-        if type(result) is _Outside:
-            return self.outside[result.position]
-        if isinstance(result, tuple | list) and not isinstance(result, torch.Size):
-            return tuple_like(type(result), list(map(self._filled, result)))
-        return result
+    def _filled(self, pattern: Any) -> Any:
+        return (
+            self.captured[pattern.position] if type(pattern) is _Captured else _mapped(self._filled, pattern)
+        )
 
     def matches(self, pattern: Any, x: Any) -> bool:
-        if type(pattern) is int:
-            if not isinstance(x, Tensor) or pattern >= 0:
-                return self._hollow.get(id(x)) == pattern
-            if (position := -1 - pattern) not in self.outside:
-                self.outside[position] = x
-                return id(x) not in self._hollow and _kind(x) == self._kinds[position]
-            return self.outside[position] is x
-        kind = type(x)
-        if type(pattern) is not tuple or kind in _PLAIN:
-            return bool(
-                pattern == (x.hex() if isinstance(x, float) else (kind, x) if kind in _PLAIN else None)
-            )
-        if pattern[0] is not kind:
+        if pattern is x:
+            return True
+        kind = type(pattern)
+        if kind is _Captured:
+            if pattern.position in self.captured:
+                return self.captured[pattern.position] is x
+            self.captured[pattern.position] = x
+            return isinstance(x, Tensor) and id(x) not in self._placeholders and _kind(x) == pattern.kind
+        if kind is not type(x) or kind is Tensor:
             return False
-        if kind is dict:
-            keys, items = pattern[1 : 1 + len(x)], pattern[1 + len(x) :]
-            return keys == tuple(x) and len(items) == len(x) and all(map(self.matches, items, x.values()))
-        items = (x.start, x.stop, x.step) if kind is slice else x
-        return len(pattern) == len(items) + 1 and all(map(self.matches, pattern[1:], items))
+        if kind is slice:
+            pattern, x = (pattern.start, pattern.stop, pattern.step), (x.start, x.stop, x.step)
+        elif kind in _PLAIN:
+            return bool(pattern == x)
+        elif isinstance(x, float):
+            return bool(pattern.hex() == x.hex())
+        return len(pattern) == len(x) and (all(map(is_, pattern, x)) or all(map(self.matches, pattern, x)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -151,7 +152,10 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
             name, draws = seen[key]
         else:
             name, draws, tensors = looked_up(args, kwargs)
-            if key is not None:
+            # A dataclass is a pytree, but as an owner it lists its tensors in another order.
+            if key is not None and not any(
+                itertools.starmap(_is_owner, signature.bind(*args).arguments.items())
+            ):
                 seen[key] = name, draws
         return pytrees.unflatten(getattr(wrapper.nests, name), run(name, tensors, draws=draws))
 

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 import weakref
@@ -183,6 +184,19 @@ def test_a_method_follows_the_tensors_and_attributes_of_its_module(torch, backen
         both = run(x), layer.eagerly(x)
         torch.testing.assert_close(*both)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.parameters()) for y in both))
+
+
+def test_a_method_of_a_dataclass_tells_its_fields_from_its_arguments(torch):
+    @dataclasses.dataclass
+    class Shift:
+        by: object
+
+        @wrap
+        def __call__(self, x):
+            return x - self.by
+
+    shift = Shift(torch.ones(1))
+    assert [shift(torch.zeros(1)).item() for _ in range(2)] == [-1, -1]
 
 
 def test_the_operators_pass_opcheck(torch):

@@ -485,3 +485,16 @@ class Layers(nn.Module):
 def test_a_module_is_rolled_and_equals_eager_mode(kind, loops):
     x = randn(8, 2, 3)
     assert loops_in(assert_matches_eager(kind().double(), x, calls=3, tolerance=1e-7), x) == [8] * loops
+
+
+@pytest.mark.parametrize("constant", ["h + row", "torch.complex(row, row)", "h.conj() * 1", "h.abs()"])
+def test_complex_arithmetic_under_no_grad_has_no_gradient(constant):
+    without_gradient = torch.no_grad()(eval(f"lambda h, row: {constant}"))
+
+    def run(x):
+        h = torch.complex(x[0], x[1])
+        for row in x:
+            h = h * without_gradient(h, row) * 0.3 + row
+        return h.abs()
+
+    assert loops_in(assert_matches_eager(run, x := randn(6, 2)), x)

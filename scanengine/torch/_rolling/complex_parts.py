@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.torch._ir import Builder, Call, Value, aten, free_values, operator_of
+from scanengine.torch._ir import RESHAPE, Builder, Call, Value, aten, free_values, operator_of
 from scanengine.torch._rolling.runs import LEAST_TRIPS
 
 Parts = tuple[Any, Any]
@@ -69,7 +69,7 @@ class _Splitter(Builder):
                 self.emit(operator_of(aten.complex.default), self._parts[x], x)
 
     def add(self, call: Call) -> None:
-        self.site, self.is_nested, began = call.site, call.is_nested, len(self.statements)
+        self.site, self.is_nested = call.site, call.is_nested
         self._real = _part(call.results[0])
         is_simple = _has_complex(call) and len(call.results) == 1 and not call.is_nested
         if not (found := is_simple and self._lowered(call, *call.op.split(call.arguments()))):
@@ -79,13 +79,14 @@ class _Splitter(Builder):
                 self.split(y)
             return
         [result] = call.results
+        parts = [self._whole(part) for part in found[: 1 + result.dtype.is_complex]]
+        if call.is_detached:  # a part may be an operand's own, as the imaginary one of ``z + 1`` is
+            parts = list(map(self.detach, parts))
         if result.dtype.is_complex:
-            self._parts[result] = self._whole(found[0]), self._whole(found[1])
+            self._parts[result] = parts[0], parts[1]
             self._apart.add(result)
         else:
-            self.emit(operator_of(aten.reshape.default), (self._whole(found[0]), result.shape), result)
-        for each in self.statements[began:]:
-            each.is_detached = call.is_detached
+            self.emit(RESHAPE, (parts[0], result.shape), result)
 
     def _lowered(self, call: Call, args: list[Any], keywords: dict[str, Any]) -> Parts | None:
         name = call.op.name

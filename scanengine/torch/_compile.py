@@ -20,9 +20,8 @@ from scanengine.torch._ir import NARROW, SELECT, Call
 from scanengine.torch._lowering.region import Region
 from scanengine.torch._modes import modes, outside_the_compiler, refuse_transforms, settings
 from scanengine.torch._plan import Plan
-from scanengine.torch._record.functions import current_recorder
 from scanengine.torch._record.python_state import reachable_state, refuse_hooks
-from scanengine.torch._record.recording import NewModules, record
+from scanengine.torch._record.recording import NewModules, is_tracing, record
 
 _MAX_PLANS = 64
 _MAX_PROGRAMS = 32
@@ -48,7 +47,7 @@ class Compiled:
 
     @outside_the_compiler
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if current_recorder.get() is not None:
+        if is_tracing():
             return self._fn(*args, **kwargs)
         try:
             plan, heap = self._plan(args, kwargs)

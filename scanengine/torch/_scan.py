@@ -19,9 +19,8 @@ from scanengine._frontend import Code, current_origin, new_lock, pytrees, report
 from scanengine.torch._errors import refusal
 from scanengine.torch._heap import Heap, closed_over
 from scanengine.torch._modes import modes, outside_the_compiler, refuse_transforms, settings
-from scanengine.torch._record.functions import current_recorder
 from scanengine.torch._record.python_state import reachable_state, refuse_hooks
-from scanengine.torch._record.recording import NewModules, record, stand_in_for
+from scanengine.torch._record.recording import NewModules, is_tracing, record, stand_in_for
 from scanengine.torch._record.script import Script
 from scanengine.torch._record.snapshot import Assumptions, Snapshot
 from scanengine.torch._step import Step, Unsettled
@@ -62,7 +61,7 @@ def scan(
 ) -> tuple[Any, Any]:
     refuse_transforms()
     call = step, init, xs, length, reverse, checkpoint
-    if current_recorder.get() is not None or (snapshot := Snapshot.of(call)) is None:
+    if is_tracing() or (snapshot := Snapshot.of(call)) is None:
         return _Scan(*call).run()
     key = snapshot.key, modes(), settings()
     if (shortcut := _shortcuts.get(key)) and shortcut.assumptions.hold():
@@ -96,7 +95,7 @@ class _Scan:
 
     def run(self) -> tuple[Any, Any]:
         stacked = None
-        if current_recorder.get() is not None:  # `compile` will find the loop
+        if is_tracing():  # the outer recording will find the loop
             while self._left:
                 self._eager_step()
         while stacked is None and (self._left or not self._eager):

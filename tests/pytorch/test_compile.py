@@ -362,3 +362,8 @@ def test_a_wrong_shape_in_nested_loops_names_both_steps():
     with pytest.raises(se.ShapeError) as caught:
         compile(fn)(torch.ones(1, 3))
     assert (caught.value.code, caught.value.steps) == ("S001", (3, 2))
+
+
+def test_a_function_as_an_argument_is_told_apart_by_its_keyword_defaults():
+    fast, x = compile(lambda f, x: torch.stack([x := f(x) for _ in range(5)])), torch.zeros(1)
+    assert [fast(lambda x, *, k=k: x + k, x)[-1].item() for k in (1.0, 3.0)] == [5, 15]

@@ -242,15 +242,22 @@ def test_a_write_to_the_stacked_states_leaves_their_gradient_alone(through):
     torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
 
 
-def test_a_new_length_records_nothing(monkeypatch):
+@pytest.mark.parametrize("inside", ["a cell", "a compiled cell", "a scan"])
+def test_a_new_length_records_nothing(monkeypatch, inside):
     from scanengine.torch import _scan
 
     recordings, record, cell = [], _scan.record, nn.LSTMCell(3, 4)
     monkeypatch.setattr(
         _scan, "record", lambda *args, **kwargs: recordings.append(None) or record(*args, **kwargs)
     )
-    for steps in (5, 4, 300):
-        scan(lambda state, x: (cell(x, state), None), (torch.zeros(2, 4),) * 2, torch.randn(steps, 2, 3))
+    fast = compile(cell)
+    step = {
+        "a cell": lambda state, x: (cell(x, state), None),
+        "a compiled cell": lambda state, x: (fast(x, state), None),
+        "a scan": lambda state, x: scan(lambda state, x: (cell(x, state), None), state, x.expand(3, 2, 3)),
+    }[inside]
+    for steps in (5, 4, 30):
+        scan(step, (torch.zeros(2, 4),) * 2, torch.randn(steps, 2, 3))
     assert len(recordings) == 1
 
 

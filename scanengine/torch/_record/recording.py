@@ -32,7 +32,7 @@ from scanengine.torch._record.python_state import (
     refuse_hooks,
 )
 from scanengine.torch._record.recorder import Recorder, random_state
-from scanengine.torch._record.script import Script
+from scanengine.torch._record.script import Script, is_following
 from scanengine.torch._record.shape_errors import shape_error
 from scanengine.torch._sites import NOWHERE
 
@@ -94,6 +94,11 @@ class _Interior(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, _: Tensor) -> None:
         return None
+
+
+def is_tracing() -> bool:
+    """Whether the code is being recorded or compared with a script. A loop inside it then runs in Python."""
+    return current_recorder.get() is not None or is_following.get()
 
 
 def stand_in_for(tensor: Tensor, *, is_active: bool | None = None) -> Tensor:

@@ -8,6 +8,7 @@ The placeholders are the same objects at every run, so most arguments are compar
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import is_
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from scanengine.torch._record.python_calls import Event, is_metadata
 _PLAIN = frozenset(
     [type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
 )
+is_following = ContextVar("following", default=False)
 
 
 class _Differs(BaseException):
@@ -121,12 +123,14 @@ class Script:
 
     def follow(self, run: Callable[[list[Tensor]], Any]) -> dict[int, Tensor] | None:
         """If `run` does as the script says, the tensors that it captured, by position among the inputs."""
-        follower = _Follower(self)
+        follower, token = _Follower(self), is_following.set(True)
         try:
             with follower:
                 returned = run(self.given)
         except _Differs:
             return None
+        finally:
+            is_following.reset(token)
         is_same = self.lines[follower.at] is _END and follower.matches(self.returned, returned)
         return follower.captured if is_same else None
 

@@ -57,11 +57,11 @@ class Differentiable:
 
     def __init__(self, original: Function) -> None:
         self._original = original
-        written = original._traced
-        self.function = _with_shared_as_arguments(original) if written.shared else original
-        self.results = written.outputs
-        self.has_updates = bool(written.updated)
-        self.updated = tuple(written.shared.index(x) for x in written.updated if x in written.shared)
+        traced = original._traced
+        self.function = _with_shared_as_arguments(original) if traced.shared else original
+        self.results = traced.outputs
+        self.has_updates = bool(traced.updated)
+        self.updated = tuple(traced.shared.index(x) for x in traced.updated if x in traced.shared)
         """The positions, among the shared variables, of those that a call replaces."""
         self._passes: dict[tuple[Variant, Request], _Passes | None] = {}
         self._pullbacks: dict[Request, Differentiable] = {}
@@ -113,19 +113,19 @@ class Differentiable:
     def pullback(self, request: Request) -> Differentiable:
         """The gradients as a function of the arguments and the cotangents, for higher orders."""
         if request not in self._pullbacks:
-            written = self.function._traced
-            results = [written.outputs[at] for at in request.seeded]
+            traced = self.function._traced
+            results = [traced.outputs[at] for at in request.seeded]
             cotangents = [new_input(y.dtype, tuple(dim(None).size for _ in y.shape)) for y in results]
-            gradients = _gradients(written, request, list(map(_conformed, cotangents, results)))
-            function = _like(self.function, [*written.arguments, *cotangents], gradients)
+            gradients = _gradients(traced, request, list(map(_conformed, cotangents, results)))
+            function = _like(self.function, [*traced.arguments, *cotangents], gradients)
             self._pullbacks[request] = Differentiable(function)
         return self._pullbacks[request]
 
     def connected(self, request: Request) -> Request:
         """`request`, less the arguments and the results that no path of floats joins."""
-        written = self.function._traced
-        results = [written.outputs[at] for at in request.seeded]
-        arguments = [written.arguments[at] for at in request.wanted]
+        traced = self.function._traced
+        results = [traced.outputs[at] for at in request.seeded]
+        arguments = [traced.arguments[at] for at in request.wanted]
         active = active_values(block(results, None), results, arguments, ())
         return Request(
             tuple(at for at, x in zip(request.wanted, arguments, strict=True) if x in active),
@@ -171,18 +171,18 @@ class _Passes:
 
 def _passes(function: Function, variant: Variant, request: Request) -> _Passes | None:
     """None where the backward pass has guards or sums over ranks, which only a whole function makes."""
-    written, settings = function._traced, function._settings
-    if written.allreduces or settings.check_finite:
+    traced, settings = function._traced, function._settings
+    if traced.allreduces or settings.check_finite:
         return None
-    results = [written.outputs[at] for at in request.seeded]
+    results = [traced.outputs[at] for at in request.seeded]
     cotangents = tuple(map(input_like, results))
     try:
         gradients = _gradients(
-            written, request, [assume(g, y.shape) for g, y in zip(cotangents, results, strict=True)]
+            traced, request, [assume(g, y.shape) for g, y in zip(cotangents, results, strict=True)]
         )
     except ValueError:  # a refused gradient, which is an error only if it is asked for
         return None
-    joint = TracedProgram((*written.arguments, *cotangents), (), (*written.outputs, *gradients), (), ())
+    joint = TracedProgram((*traced.arguments, *cotangents), (), (*traced.outputs, *gradients), (), ())
     phases, own = Phases(joint.roots, strict_dims=settings.strict_dims), function._phases
     if {site.node for site in phases.on_floats + phases.on_integers} - {
         site.node for site in own.on_floats + own.on_integers
@@ -192,14 +192,14 @@ def _passes(function: Function, variant: Variant, request: Request) -> _Passes |
     with dumping(settings.dump_dir, "joint"):
         roots = function._backend.optimise(whole.roots, settings)
     whole = whole._replace(token=whole.token and roots[0], outputs=roots[len(roots) - len(whole.outputs) :])
-    return _Passes(function, cut(whole, len(written.arguments), len(written.outputs)), phases)
+    return _Passes(function, cut(whole, len(traced.arguments), len(traced.outputs)), phases)
 
 
-def _gradients(written: TracedProgram, request: Request, cotangents: Sequence[Value]) -> list[Value]:
+def _gradients(traced: TracedProgram, request: Request, cotangents: Sequence[Value]) -> list[Value]:
     seeds = [
-        (written.outputs[at], cotangent) for at, cotangent in zip(request.seeded, cotangents, strict=True)
+        (traced.outputs[at], cotangent) for at, cotangent in zip(request.seeded, cotangents, strict=True)
     ]
-    wanted = [written.arguments[at] for at in request.wanted]
+    wanted = [traced.arguments[at] for at in request.wanted]
     return [found or zero_derivative(x) for x, found in zip(wanted, pull_back(seeds, wanted), strict=True)]
 
 
@@ -210,14 +210,14 @@ def _conformed(cotangent: Value, result: Value) -> Value:
 
 
 def _with_shared_as_arguments(function: Function) -> Function:
-    written = function._traced
-    arguments = {x: input_like(x) for x in written.shared}
-    roots = Rebuilder(values=arguments).run((*written.outputs, *written.updates))
-    return _like(function, [*written.arguments, *arguments.values()], roots)
+    traced = function._traced
+    arguments = {x: input_like(x) for x in traced.shared}
+    roots = Rebuilder(values=arguments).run((*traced.outputs, *traced.updates))
+    return _like(function, [*traced.arguments, *arguments.values()], roots)
 
 
 def _like(function: Function, inputs: Sequence[Value], outputs: Sequence[Value]) -> Function:
     """Another function, with the settings of `function`."""
     in_order, allreduces = allreduce.in_turn(outputs)
-    written = TracedProgram(tuple(inputs), (), tuple(in_order), (), (), allreduces)
-    return Function(written, list, function._settings, False, function.name)
+    traced = TracedProgram(tuple(inputs), (), tuple(in_order), (), (), allreduces)
+    return Function(traced, list, function._settings, False, function.name)

@@ -50,7 +50,7 @@ def own_dims(inputs: Sequence[Value], known: Sequence[Atom]) -> list[tuple[Atom,
 
 
 def cut(whole: Computation, arguments: int, results: int) -> Halves:
-    """The inputs of `whole` after so many `arguments` are cotangents, and its later outputs gradients."""
+    """`whole` takes so many `arguments`, then cotangents. It gives `results`, then gradients."""
     forward = Computation(whole.inputs[:arguments], whole.token, whole.outputs[:results], is_optimised=True)
     gradients = whole.outputs[results:]
     residuals = _residuals(forward.roots, gradients)
@@ -108,7 +108,7 @@ class _Unsharing(Rebuilder):
 
 
 def _residuals(forward: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:
-    """What `gradients` read of the forward pass, apart from what is free to make again."""
+    """The values of the forward pass that `gradients` read, except those that cost nothing to recompute."""
     regions = regions_of(forward, None)
     users = users_in(ancestors([*forward, *gradients]))
 
@@ -116,8 +116,8 @@ def _residuals(forward: Sequence[Value], gradients: Sequence[Value]) -> list[Val
         if isinstance(x.op, Slice) and isinstance(x.inputs[0].op, Scan) and len(users[x.inputs[0]]) == 1:
             # Checkpoints, of which the loop stores only the rows that are taken.
             return is_kept(x.inputs[0]) and all(y.node in regions.order for y in scalars_in(x.node.sizes))
-        is_free = not x.inputs or isinstance(x.op, VIEWS) or _is_spelt_out(x)
-        # Work in a branch would leave it, if it were a result.
+        is_free = not x.inputs or isinstance(x.op, VIEWS) or _is_size_formula(x)
+        # A value in a conditional branch is not kept, since as an output it would always be computed.
         needed = regions[x.node].keeping(lambda branch: isinstance(branch.condition, Value))
         return needed == ALWAYS and (isinstance(x.op, Scan) or not is_free)
 
@@ -134,8 +134,8 @@ def _residuals(forward: Sequence[Value], gradients: Sequence[Value]) -> list[Val
     return list(kept)
 
 
-def _is_spelt_out(x: Value) -> bool:
-    """Whether `x` is an integer that sizes know by its arithmetic."""
+def _is_size_formula(x: Value) -> bool:
+    """Whether `x` is an integer scalar that the size algebra writes as a formula, and not as an atom."""
     if x.ndim or x.is_float:
         return False
     atom = as_atom(x.as_size())

@@ -16,10 +16,10 @@ from scanengine._frontend import current_origin, new_lock, without_full_collecti
 from scanengine.torch._errors import CompileError, refusal
 from scanengine.torch._explain import explain
 from scanengine.torch._heap import Heap
-from scanengine.torch._ir import NARROW, SELECT, Call
-from scanengine.torch._lowering.region import Region
+from scanengine.torch._ir import NARROW, SELECT, AtenCall
+from scanengine.torch._lowering.region import CompiledRegion
 from scanengine.torch._modes import modes, outside_the_compiler, refuse_transforms, settings
-from scanengine.torch._plan import Plan
+from scanengine.torch._plan import ReplayPlan
 from scanengine.torch._record.python_state import reachable_state, refuse_hooks
 from scanengine.torch._record.recording import NewModules, is_tracing, record
 
@@ -40,8 +40,8 @@ class Compiled:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._fallback = fn, fallback
         self._modules: list[torch.nn.Module] = []
-        """Those that it has been seen to call, though they were not found beforehand."""
-        self._plans: OrderedDict[Hashable, Plan | CompileError] = OrderedDict()
+        """The modules that `fn` was seen to call, but that could not be reached from it beforehand."""
+        self._plans: OrderedDict[Hashable, ReplayPlan | CompileError] = OrderedDict()
         self._recording = new_lock()
         self._has_warned: set[str] = set()
 
@@ -74,7 +74,7 @@ class Compiled:
         again = functools.partial(scanengine.torch.compile, fallback=self._fallback)
         return qualified if owner is self else (again, (self._fn,))
 
-    def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, Heap]:
+    def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[ReplayPlan, Heap]:
         refuse_transforms()
         is_retry = False
         while True:
@@ -85,7 +85,7 @@ class Compiled:
                 key = heap.signature(), modes(), settings()
                 plan = self._plans.pop(key, None)
                 try:
-                    if plan is None or (isinstance(plan, Plan) and not plan.suits(heap)):
+                    if plan is None or (isinstance(plan, ReplayPlan) and not plan.suits(heap)):
                         plan = self._record(given, heap, is_retry)
                 except NewModules as found:
                     self._modules, is_retry = self._modules + found.modules, True
@@ -95,7 +95,7 @@ class Compiled:
                 raise plan.with_traceback(None)
             return plan, heap
 
-    def _record(self, given: list[Any], heap: Heap, is_retry: bool) -> Plan | CompileError:
+    def _record(self, given: list[Any], heap: Heap, is_retry: bool) -> ReplayPlan | CompileError:
         def run() -> Any:
             return self._fn(*given[0], **given[1])
 
@@ -108,16 +108,16 @@ class Compiled:
             )
         try:
             with without_full_collections():
-                plan = Plan(record(run, heap, self._fn, is_retry=is_retry))
-            self._judge(plan)
+                plan = ReplayPlan(record(run, heap, self._fn, is_retry=is_retry))
+            self._check_and_lower(plan)
         except CompileError as error:
             if not self._fallback:
                 raise
             return error
         return plan
 
-    def _judge(self, plan: Plan) -> None:
-        regions = [part for part in plan.parts if isinstance(part, Region)]
+    def _check_and_lower(self, plan: ReplayPlan) -> None:
+        regions = [part for part in plan.parts if isinstance(part, CompiledRegion)]
         if len({region.template.key for region in regions}) > _MAX_PROGRAMS:
             raise refusal(
                 f"{len(regions)} loops that all differ",
@@ -126,7 +126,9 @@ class Compiled:
             )
         for region in regions:
             region.lower()
-        calls = (part for part in plan.parts if isinstance(part, Call) and part.op not in (SELECT, NARROW))
+        calls = (
+            part for part in plan.parts if isinstance(part, AtenCall) and part.op not in (SELECT, NARROW)
+        )
         repeated = Counter((call.site, call.op) for call in calls).most_common(1)
         if repeated and repeated[0][1] >= _LONG_LOOP:
             self._warn("not rolled", _NOT_ROLLED.format(repeated[0][0][0].origin.where()))

@@ -14,5 +14,6 @@ CompileError.__module__ = "scanengine.torch"
 
 def refusal(what: str, origin: Origin, way_out: str) -> CompileError:
     last = origin.calls[-1].resolve() if origin.calls else origin.frame
-    inside = [f"it happens in `{last.function}`, at {last.filename}:{last.line}"] * (last != origin.frame)
+    note = f"it happens in `{last.function}`, at {last.filename}:{last.line}"
+    inside = [note] if last != origin.frame else []
     return CompileError(report(f"cannot compile {what}", origin, notes=inside, advice=way_out))

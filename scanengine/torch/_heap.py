@@ -25,7 +25,7 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_paramete
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _DISTRIBUTIONS = torch.distributions.Distribution | torch.distributions.Transform
 _DEEPEST_OBJECT = 2
-"""Below a module, plain objects are followed this far: to a configuration, but not all through a trainer."""
+"""How deep plain objects are entered below a module: enough for a configuration, but not a whole trainer."""
 
 Path = tuple[Any, ...]
 """Empty at the roots, and otherwise the parent's path, a key, and whether the key is an attribute."""
@@ -41,7 +41,7 @@ class Container(NamedTuple):
     is_in_module: bool
 
 
-class _Identity:
+class _ByIdentity:
     __slots__ = ("_object",)
 
     def __init__(self, kept_alive: object) -> None:
@@ -51,7 +51,7 @@ class _Identity:
         return id(self._object)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self._object is other._object
+        return isinstance(other, _ByIdentity) and self._object is other._object
 
 
 class Heap:
@@ -59,19 +59,19 @@ class Heap:
 
     def __init__(self, roots: Any) -> None:
         self.structure: list[Hashable] = []
-        """All but the tensors' types."""
+        """The containers, the plain values and the aliasing: everything except the tensors' types."""
         self.plain: list[tuple[Path, Hashable]] = []
         """The leaves that are not tensors."""
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
-        """Of the tensors."""
+        """The path of each tensor."""
         self.objects: list[Any] = []
         """All that has an identity: tensors, containers and their owners."""
         self.containers: list[Container] = []
         self.modules: list[torch.nn.Module] = []
         self.generators: list[Any] = []
         self.positions: dict[int, int] = {}
-        """In `objects`, by id."""
+        """The position in `objects` of each, by its id."""
         self._visit(roots, (), 0, False)
 
     def signature(self) -> Hashable:
@@ -103,7 +103,8 @@ class Heap:
         elif depth < _DEEPEST_OBJECT and is_record(x):
             self._open(x, Container(vars(x), path, True, is_in_module), depth + is_in_module)
         else:
-            self.generators += [x] * isinstance(x, GENERATORS)
+            if isinstance(x, GENERATORS):
+                self.generators.append(x)
             self._leaf(path, _key_of(x))
 
     def _leaf(self, path: Path, key: Hashable) -> None:
@@ -174,12 +175,12 @@ def _key_of(x: Any) -> Hashable:
     if isinstance(x, slice):
         return slice, *map(_key_of, (x.start, x.stop, x.step))
     if isinstance(x, types.MethodType):
-        return x.__func__, _Identity(x.__self__)
+        return x.__func__, _ByIdentity(x.__self__)
     if isinstance(x, types.FunctionType):  # a lambda is a new object each time that it is written
-        return _Identity(x.__code__), *map(_Identity, closed_over(x))
+        return _ByIdentity(x.__code__), *map(_ByIdentity, closed_over(x))
     if dataclasses.is_dataclass(x) and not (isinstance(x, type) or hasattr(x, "__dict__")):  # it has slots
         return type(x), *(_key_of(getattr(x, field.name, None)) for field in dataclasses.fields(x))
-    return x if type(x) in PLAIN else _Identity(x)
+    return x if type(x) in PLAIN else _ByIdentity(x)
 
 
 def closed_over(function: types.FunctionType) -> list[Any]:
@@ -224,17 +225,17 @@ def assign(items: Any, entries: Entries) -> None:
         items.update(entries) if isinstance(items, dict) else items.extend(entries.values())
 
 
-def steps_of(path: Path) -> tuple[tuple[Any, bool], ...]:
+def keys_of(path: Path) -> tuple[tuple[Any, bool], ...]:
     """The keys from the roots down. A module's parameters, buffers and children count as its attributes."""
-    steps: list[tuple[Any, bool]] = []
+    keys: list[tuple[Any, bool]] = []
     while path:
         path, key, is_attribute = path
-        if is_attribute and key in ("_parameters", "_buffers", "_modules") and steps:
-            steps[-1] = steps[-1][0], True
+        if is_attribute and key in ("_parameters", "_buffers", "_modules") and keys:
+            keys[-1] = keys[-1][0], True
         else:
-            steps.append((key, is_attribute))
-    return tuple(reversed(steps))
+            keys.append((key, is_attribute))
+    return tuple(reversed(keys))
 
 
-def spelt(root: str, steps: Sequence[tuple[Any, bool]]) -> str:
-    return root + "".join(f".{key}" if is_attribute else f"[{key!r}]" for key, is_attribute in steps)
+def format_path(root: str, keys: Sequence[tuple[Any, bool]]) -> str:
+    return root + "".join(f".{key}" if is_attribute else f"[{key!r}]" for key, is_attribute in keys)

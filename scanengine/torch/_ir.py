@@ -12,7 +12,7 @@ import torch
 
 from scanengine.torch._errors import CompileError
 from scanengine.torch._modes import Casts
-from scanengine.torch._sites import NOWHERE, Site
+from scanengine.torch._sites import NOWHERE, CallSite
 
 aten = torch.ops.aten
 Shape = tuple[Any, ...]
@@ -23,7 +23,7 @@ _VARYING_TYPES = ("number", "float", "Tensor", "Optional[number]", "Optional[flo
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class AtenValue:
     shape: Shape
     dtype: torch.dtype
     device: torch.device
@@ -32,21 +32,23 @@ class Value:
     is_parameter: bool = False
 
     @staticmethod
-    def of(tensor: torch.Tensor, *, is_known: bool = False) -> Value:
-        return Value(tuple(tensor.shape), tensor.dtype, tensor.device, is_known)
+    def of(tensor: torch.Tensor, *, is_known: bool = False) -> AtenValue:
+        return AtenValue(tuple(tensor.shape), tensor.dtype, tensor.device, is_known)
 
-    def like(self, shape: Iterable[Any] | None = None) -> Value:
-        return Value(self.shape if shape is None else tuple(shape), self.dtype, self.device, self.is_known)
+    def like(self, shape: Iterable[Any] | None = None) -> AtenValue:
+        return AtenValue(
+            self.shape if shape is None else tuple(shape), self.dtype, self.device, self.is_known
+        )
 
 
-class Slot(Enum):
-    """Stands in the form of a call for its next operand, or its next number."""
+class Hole(Enum):
+    """In the `form` of a call, the place of its next operand or of its next number."""
 
     OPERAND = 0
     NUMBER = 1
 
 
-class Parameter(NamedTuple):
+class SchemaArgument(NamedTuple):
     name: str
     default: Any = None
     may_vary: bool = False
@@ -61,7 +63,7 @@ class Operator:
 
     name: str
     """Without the underscore of an in-place operator."""
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[SchemaArgument, ...]
     run: Any
     overload: str = ""
     written: tuple[int, ...] = ()
@@ -86,7 +88,7 @@ class Operator:
 @functools.cache
 def operator_of(overload: Any) -> Operator:
     parameters = tuple(
-        Parameter(
+        SchemaArgument(
             each.name,
             each.default_value,
             each.name in _VARYING_INTEGERS or str(each.type) in _VARYING_TYPES,
@@ -107,7 +109,7 @@ def operator_of(overload: Any) -> Operator:
 
 
 def _own(name: str, parameters: str, run: Callable[..., Any] = NotImplemented) -> Operator:
-    return Operator(name, tuple(map(Parameter, parameters.split())), run)
+    return Operator(name, tuple(map(SchemaArgument, parameters.split())), run)
 
 
 def _overwritten(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
@@ -127,13 +129,13 @@ STACK, CAT, FLIP = map(operator_of, (aten.stack.default, aten.cat.default, aten.
 FULL, CONVERT, DETACH = map(operator_of, (aten.full.default, aten._to_copy.default, aten.detach.default))
 PUT_ROW, PUT_SLICE = map(operator_of, (aten.select_scatter.default, aten.slice_scatter.default))
 STRIDED = _own("as_strided", "x size stride offset", _strided)
-"""That of the elements in row-major order, wherever they lie."""
+"""`as_strided` over the elements in row-major order, whatever the tensor's own layout."""
 OVERWRITE = _own("overwrite", "old new", _overwritten)
 """The elements of `new` with the gradient of `old`, as after a write that autograd did not see."""
 COTANGENTS = _own("cotangents", "values")
 """The results of a `torch.autograd.Function` as its backward reads them, and then their cotangents."""
 FUNCTION = _own("function", "inputs values placeholder arguments gradients")
-"""Those results, with the `gradients` that the calls since `COTANGENTS` have made for the `arguments`."""
+"""Its results, with a custom derivative: the `gradients` of `arguments`, made since `COTANGENTS`."""
 
 
 class Application(NamedTuple):
@@ -141,7 +143,7 @@ class Application(NamedTuple):
 
     function: Any
     arguments: tuple[Any, ...]
-    """With a `Value` where each of the call's `inputs` goes."""
+    """With a `AtenValue` where each of the call's `inputs` goes."""
     casts: Casts
     is_in_place: bool
     is_closed: bool
@@ -151,54 +153,54 @@ class Application(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class AtenCall:
     op: Operator
     form: tuple[Any, ...]
-    """The arguments, with a `Slot` for each operand and each number."""
-    operands: tuple[Value, ...]
+    """The arguments, with a `Hole` for each operand and each number."""
+    operands: tuple[AtenValue, ...]
     numbers: tuple[Any, ...]
-    """In the body of a loop, one that varies is an array with an axis for each loop round it."""
-    results: tuple[Value, ...]
-    site: Site
+    """In the body of a loop, one that varies is an array with an axis for each enclosing loop."""
+    results: tuple[AtenValue, ...]
+    site: CallSite
     is_detached: bool = False
     """Whether it ran under `no_grad`."""
     is_nested: bool = False
-    """Whether it is a part of a `FUNCTION` that follows, from which it cannot be parted."""
+    """Whether it is inside the forward or backward of a later `FUNCTION` call, and must stay with that."""
     application: Application | None = None
     kinds: tuple[bool | int | float, ...] = ()
-    """A zero of each number's type, once a template has put other things in place of the numbers."""
+    """A zero of each number's Python type, for type promotion once a template has replaced the numbers."""
 
     @staticmethod
-    def of(op: Operator, arguments: Sequence[Any], results: Iterable[Value], site: Site) -> Call:
-        operands: list[Value] = []
+    def of(op: Operator, arguments: Sequence[Any], results: Iterable[AtenValue], site: CallSite) -> AtenCall:
+        operands: list[AtenValue] = []
         numbers: list[Any] = []
 
         def encoded(x: Any, may_vary: bool) -> Any:
-            if isinstance(x, Value):
+            if isinstance(x, AtenValue):
                 operands.append(x)
-                return Slot.OPERAND
+                return Hole.OPERAND
             if isinstance(x, list | tuple):
                 return tuple([encoded(item, may_vary) for item in x])
             if may_vary and (isinstance(x, int | float) or hasattr(x, "__array__")):
                 numbers.append(x)
-                return Slot.NUMBER
+                return Hole.NUMBER
             return x
 
         pairs = zip(op.bind(arguments, {}), op.parameters, strict=True)
         form = tuple([encoded(x, parameter.may_vary) for x, parameter in pairs])
-        return Call(op, form, tuple(operands), tuple(numbers), tuple(results), site)
+        return AtenCall(op, form, tuple(operands), tuple(numbers), tuple(results), site)
 
     def arguments(
         self, operands: Iterable[Any] | None = None, numbers: Iterable[Any] | None = None
     ) -> list[Any]:
         """One for each parameter, with these in place of the call's own."""
         slots = {
-            Slot.OPERAND: iter(self.operands if operands is None else operands),
-            Slot.NUMBER: iter(self.numbers if numbers is None else numbers),
+            Hole.OPERAND: iter(self.operands if operands is None else operands),
+            Hole.NUMBER: iter(self.numbers if numbers is None else numbers),
         }
 
         def filled(x: Any) -> Any:
-            return next(slots[x]) if type(x) is Slot else list(map(filled, x)) if type(x) is tuple else x
+            return next(slots[x]) if type(x) is Hole else list(map(filled, x)) if type(x) is tuple else x
 
         return list(map(filled, self.form))
 
@@ -210,61 +212,61 @@ class Call:
         return self.op, self.form, self.site, self.is_detached, self.is_nested, rest, *kinds
 
 
-class Carry(NamedTuple):
-    current: Value
-    initial: Value
-    next: Value
-    final: Value
+class AtenCarry(NamedTuple):
+    current: AtenValue
+    initial: AtenValue
+    next: AtenValue
+    final: AtenValue
 
 
 class Rows(NamedTuple):
     """A value of each step, and the array of them all: a sequence, or a stacked output."""
 
-    row: Value
-    whole: Value
+    row: AtenValue
+    whole: AtenValue
 
 
 @dataclass(eq=False)
-class Loop:
+class AtenLoop:
     trips: Any
     body: list[Statement]
-    carries: list[Carry]
+    carries: list[AtenCarry]
     sequences: list[Rows]
     outputs: list[Rows]
-    site: Site
+    site: CallSite
     checkpoint: int | None = None
 
     @property
-    def parameters(self) -> list[Value]:
+    def parameters(self) -> list[AtenValue]:
         return [*(carry.current for carry in self.carries), *(each.row for each in self.sequences)]
 
     @property
-    def step_results(self) -> list[Value]:
+    def step_results(self) -> list[AtenValue]:
         return [*(carry.next for carry in self.carries), *(each.row for each in self.outputs)]
 
     @property
-    def results(self) -> tuple[Value, ...]:
+    def results(self) -> tuple[AtenValue, ...]:
         return (*(carry.final for carry in self.carries), *(each.whole for each in self.outputs))
 
     @property
-    def operands(self) -> tuple[Value, ...]:
+    def operands(self) -> tuple[AtenValue, ...]:
         starts = [*(carry.initial for carry in self.carries), *(each.whole for each in self.sequences)]
         inside = set(self.parameters)
         return (*starts, *(x for x in free_values(self.body, self.step_results) if x not in inside))
 
 
-Statement = Call | Loop
+Statement = AtenCall | AtenLoop
 _Statement = TypeVar("_Statement", bound=Statement)
 
 
-def free_values(statements: Sequence[Statement], results: Iterable[Value] = ()) -> list[Value]:
+def free_values(statements: Sequence[Statement], results: Iterable[AtenValue] = ()) -> list[AtenValue]:
     """What `statements` and `results` need from outside."""
     defined = {x for statement in statements for x in statement.results}
     read = [*(x for statement in statements for x in statement.operands), *results]
     return [x for x in dict.fromkeys(read) if x not in defined]
 
 
-def live_statements(statements: Sequence[_Statement], needed: Collection[Value]) -> list[_Statement]:
+def live_statements(statements: Sequence[_Statement], needed: Collection[AtenValue]) -> list[_Statement]:
     """Dead-code elimination."""
     live, kept = set(needed), []
     for statement in reversed(statements):
@@ -277,20 +279,20 @@ def live_statements(statements: Sequence[_Statement], needed: Collection[Value])
 def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
     for statement in statements:
         yield statement
-        if isinstance(statement, Loop):
+        if isinstance(statement, AtenLoop):
             yield from walk(statement.body)
 
 
-class Builder:
+class AtenBuilder:
     """Appends calls at one site, and leaves out those that would change nothing."""
 
-    def __init__(self, site: Site = NOWHERE) -> None:
+    def __init__(self, site: CallSite = NOWHERE) -> None:
         self.statements: list[Any] = []
         self.site = site
         self.is_nested = False
 
-    def emit(self, op: Operator, arguments: Sequence[Any], *results: Value) -> Call:
-        call = Call.of(op, arguments, results, self.site)
+    def emit(self, op: Operator, arguments: Sequence[Any], *results: AtenValue) -> AtenCall:
+        call = AtenCall.of(op, arguments, results, self.site)
         call.is_nested = self.is_nested
         is_known = not op.is_random and all(x.is_known for x in call.operands)
         for result in results:
@@ -298,62 +300,62 @@ class Builder:
         self.statements.append(call)
         return call
 
-    def value(self, op: Operator, arguments: Sequence[Any], result: Value) -> Value:
+    def value(self, op: Operator, arguments: Sequence[Any], result: AtenValue) -> AtenValue:
         return self.emit(op, arguments, result).results[0]
 
-    def define(self, result: Value, value: Value) -> None:
+    def define(self, result: AtenValue, value: AtenValue) -> None:
         """Make `result`, which others already read, equal to `value`."""
         if self.statements and self.statements[-1].results == (value,):
             self.statements[-1].results = (result,)
         else:
             self.emit(RESHAPE, (value, value.shape), result)
 
-    def select(self, x: Value, dim: int, index: Any) -> Value:
+    def select(self, x: AtenValue, dim: int, index: Any) -> AtenValue:
         return self.value(SELECT, (x, dim, index), x.like(x.shape[:dim] + x.shape[dim + 1 :]))
 
-    def narrow(self, x: Value, dim: int, start: Any, length: int) -> Value:
+    def narrow(self, x: AtenValue, dim: int, start: Any, length: int) -> AtenValue:
         if length == x.shape[dim]:
             return x
         return self.value(NARROW, (x, dim, start, length), x.like(resized(x.shape, dim, length)))
 
-    def reshape(self, x: Value, shape: Shape) -> Value:
+    def reshape(self, x: AtenValue, shape: Shape) -> AtenValue:
         return x if shape == x.shape else self.value(RESHAPE, (x, shape), x.like(shape))
 
-    def expand(self, x: Value, shape: Shape) -> Value:
+    def expand(self, x: AtenValue, shape: Shape) -> AtenValue:
         return x if shape == x.shape else self.value(EXPAND, (x, shape), x.like(shape))
 
-    def permute(self, x: Value, dims: Sequence[int]) -> Value:
+    def permute(self, x: AtenValue, dims: Sequence[int]) -> AtenValue:
         if list(dims) == sorted(dims):
             return x
         return self.value(PERMUTE, (x, dims), x.like(x.shape[dim] for dim in dims))
 
-    def move(self, x: Value, source: int, destination: int) -> Value:
+    def move(self, x: AtenValue, source: int, destination: int) -> AtenValue:
         dims = [dim for dim in range(len(x.shape)) if dim != source]
         return self.permute(x, [*dims[:destination], source, *dims[destination:]])
 
-    def stack(self, values: Sequence[Value], dim: int = 0) -> Value:
+    def stack(self, values: Sequence[AtenValue], dim: int = 0) -> AtenValue:
         shape = values[0].shape
         return self.value(STACK, (values, dim), values[0].like((*shape[:dim], len(values), *shape[dim:])))
 
-    def cat(self, values: Sequence[Value], dim: int) -> Value:
+    def cat(self, values: Sequence[AtenValue], dim: int) -> AtenValue:
         if len(values) == 1:
             return values[0]
         shape = resized(values[0].shape, dim, sum(x.shape[dim] for x in values))
         return self.value(CAT, (values, dim), values[0].like(shape))
 
-    def full(self, like: Value, number: Any) -> Value:
+    def full(self, like: AtenValue, number: Any) -> AtenValue:
         return self.value(FULL, (like.shape, number, like.dtype, None, like.device), like.like())
 
-    def convert(self, x: Value, like: Value) -> Value:
+    def convert(self, x: AtenValue, like: AtenValue) -> AtenValue:
         """To the dtype and the device of `like`."""
         if (x.dtype, x.device) == (like.dtype, like.device):
             return x
         return self.value(CONVERT, (x, like.dtype, None, like.device), like.like(x.shape))
 
-    def detach(self, x: Value) -> Value:
+    def detach(self, x: AtenValue) -> AtenValue:
         return self.value(DETACH, (x,), x.like())
 
-    def overwrite(self, old: Value, new: Value) -> Value:
+    def overwrite(self, old: AtenValue, new: AtenValue) -> AtenValue:
         return self.value(OVERWRITE, (old, new), old.like())
 
 

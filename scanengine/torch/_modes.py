@@ -1,4 +1,4 @@
-"""The modes of PyTorch's under which a call may be made."""
+"""PyTorch's global modes, such as autocast, which change what a call does."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def modes() -> Hashable:
 
 
 def settings() -> tuple[Any, ...]:
-    """The engine's, which a function keeps as they were when it was made."""
+    """The engine's settings. They belong in a cache's key, since a function keeps those it was made with."""
     return tuple(vars(se.config).values())
 
 

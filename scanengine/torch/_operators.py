@@ -22,7 +22,7 @@ from torch import Tensor
 from torch._C._functorch import unwrap_if_dead
 
 from scanengine._frontend import Request, result_shapes
-from scanengine.torch._program import Program, Saved, program_named
+from scanengine.torch._program import OperatorProgram, Saved, program_named
 from scanengine.torch._tensors import torch_device
 
 _library = torch.library.Library("scanengine", "DEF")
@@ -135,7 +135,7 @@ def _with_autograd(
 
 
 class _Invocation(NamedTuple):
-    program: Program
+    program: OperatorProgram
     ticket: Tensor | None
     request: Request
     """For the gradient of every result that has one."""

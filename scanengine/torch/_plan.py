@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from scanengine.torch._heap import Heap
-from scanengine.torch._ir import STACK, Call, Statement, Value
+from scanengine.torch._ir import STACK, AtenCall, AtenValue, Statement
 from scanengine.torch._lowering.partition import partition
-from scanengine.torch._lowering.region import Region
-from scanengine.torch._record.effects import Thawer
-from scanengine.torch._record.recording import Input, Recording, stand_in_for
-from scanengine.torch._replay import Replay
+from scanengine.torch._lowering.region import CompiledRegion
+from scanengine.torch._record.effects import RecipeRunner
+from scanengine.torch._record.recording import RecordedInput, Recording, stand_in_for
+from scanengine.torch._replay import EagerCall
 from scanengine.torch._rolling.complex_parts import split_complex
 from scanengine.torch._rolling.roll import roll
 from scanengine.torch._rolling.sink import sink_into_loops
@@ -23,15 +23,17 @@ from scanengine.torch._rolling.sink import sink_into_loops
 _AS_IT_IS = nullcontext()
 
 
-class Plan:
+class ReplayPlan:
     def __init__(self, recording: Recording) -> None:
         self._constants, needed = dict(recording.constants), recording.needed
         statements = fold_constants(roll(split_complex(recording.calls, needed), needed), self._constants)
         self.parts = partition(sink_into_loops(statements, needed), needed)
-        self._runs = [(part if isinstance(part, Region) else Replay(part)).run for part in self.parts]
+        self._runs = [
+            (part if isinstance(part, CompiledRegion) else EagerCall(part)).run for part in self.parts
+        ]
         last_use = {x: at for at, part in enumerate(self.parts) for x in part.operands}
         last_use |= dict.fromkeys(needed, len(self.parts))
-        self._dying: list[list[Value]] = [[] for _ in range(len(self.parts) + 1)]
+        self._dying: list[list[AtenValue]] = [[] for _ in range(len(self.parts) + 1)]
         for x, at in last_use.items():
             self._dying[at].append(x)
         self._constants = {x: tensor for x, tensor in self._constants.items() if x in last_use}
@@ -59,13 +61,13 @@ class Plan:
                 for x in dying:
                     del values[x]
             outputs = self._finish(values, heap)
-        thawer = Thawer(heap, outputs.__getitem__)
-        result = thawer.make(self._result)
+        runner = RecipeRunner(heap, outputs.__getitem__)
+        result = runner.make(self._result)
         for change in self._changes:
-            thawer.apply(change)
+            runner.apply(change)
         return result
 
-    def _finish(self, values: dict[Value, Tensor], heap: Heap) -> list[Tensor]:
+    def _finish(self, values: dict[AtenValue, Tensor], heap: Heap) -> list[Tensor]:
         """Write the inputs, and give the outputs, which share memory just where they do in eager mode."""
         taken = {_memory_of(x) for x in (*self._constants.values(), *(x.tensor(heap) for x in self._read))}
         roots: dict[int, Tensor] = {}
@@ -87,20 +89,20 @@ class Plan:
         return outputs
 
 
-def fold_constants(statements: Sequence[Statement], constants: dict[Value, Tensor]) -> list[Statement]:
-    """A tensor that each step makes from a Python number is stacked once, and not at every call."""
+def fold_constants(statements: Sequence[Statement], constants: dict[AtenValue, Tensor]) -> list[Statement]:
+    """Constant folding of stacks, such as that of a tensor which each step makes from a Python number."""
     kept: list[Statement] = []
     for call in statements:
-        if isinstance(call, Call) and call.op is STACK and all(x in constants for x in call.operands):
+        if isinstance(call, AtenCall) and call.op is STACK and all(x in constants for x in call.operands):
             with torch.inference_mode(False):
-                [constants[call.results[0]]] = Replay(call).run([constants[x] for x in call.operands])
+                [constants[call.results[0]]] = EagerCall(call).run([constants[x] for x in call.operands])
         else:
             kept.append(call)
     return kept
 
 
 def as_recorded(has_gradient: bool) -> AbstractContextManager[Any]:
-    """A recording holds the casts that autocast made, and may have switched gradients on."""
+    """The modes for a replay: no autocast, whose casts were recorded, and gradients if results have any."""
     is_casting, needs_grad = torch._C._is_any_autocast_enabled(), has_gradient and not torch.is_grad_enabled()
     if not (is_casting or needs_grad):
         return _AS_IT_IS
@@ -112,7 +114,7 @@ def as_recorded(has_gradient: bool) -> AbstractContextManager[Any]:
     return modes
 
 
-def write_back(tensor: Tensor, how: Input, final: Tensor | None) -> None:
+def write_back(tensor: Tensor, how: RecordedInput, final: Tensor | None) -> None:
     if how.is_detached:
         tensor.detach_()
     if final is not None and how.is_tracked:

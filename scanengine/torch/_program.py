@@ -33,14 +33,14 @@ class Saved(NamedTuple):
     tape: Tape | None
 
 
-_programs: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
+_programs: weakref.WeakValueDictionary[str, OperatorProgram] = weakref.WeakValueDictionary()
 
 
-def program_named(name: str) -> Program:
+def program_named(name: str) -> OperatorProgram:
     return _programs[name]
 
 
-class Program:
+class OperatorProgram:
     """With `is_dense`, every float result has a gradient for every argument, if only of zeros."""
 
     def __init__(self, function: Function | Differentiable, device: str, *, is_dense: bool) -> None:
@@ -52,9 +52,9 @@ class Program:
         self._is_dense = is_dense
         self._floats = tuple(at for at, dtype in enumerate(self.dtypes) if dtype.is_floating_point)
         self._seeded = self._floats
-        """The results that had cotangents last time, which is the best guess for the next."""
+        """The results that had cotangents in the last backward pass. The next is expected to be alike."""
         self._requests: dict[tuple[Positions, Positions | None], Request] = {}
-        self._pullbacks: dict[Request, Program] = {}
+        self._pullbacks: dict[Request, OperatorProgram] = {}
         self._tickets: OrderedDict[int, list[Any]] = OrderedDict()
         _programs[self.name] = self
 
@@ -96,11 +96,11 @@ class Program:
             found = self.engine.backward(arrays, request, list(map(as_array, cotangents)), tape)
             return [as_tensor(gradient, stream) for gradient in found]
 
-    def pullback(self, request: Request) -> Program:
+    def pullback(self, request: Request) -> OperatorProgram:
         """The backward pass as a program of its own: of the arguments, `shared_tensors` and cotangents."""
         if request not in self._pullbacks:
             engine = self.engine.pullback(request)
-            self._pullbacks[request] = Program(engine, self.device, is_dense=self._is_dense)
+            self._pullbacks[request] = OperatorProgram(engine, self.device, is_dense=self._is_dense)
         return self._pullbacks[request]
 
     def shared_tensors(self, ticket: Tensor | None, saved: Saved | None) -> list[Tensor]:

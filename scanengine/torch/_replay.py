@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scanengine.torch._ir import Application, Call, Slot, Value
+from scanengine.torch._ir import Application, AtenCall, AtenValue, Hole
 from scanengine.torch._modes import autocasting
 from scanengine.torch._record.recorder import tensors_in
 
 
-class Replay:
-    def __init__(self, call: Call) -> None:
+class EagerCall:
+    def __init__(self, call: AtenCall) -> None:
         self._call, op = call, call.op
         self._shapes = [y.shape for y in call.results]
         self._count = 0
         """For the usual call, whose operands are its first arguments, how many those are."""
         if not (call.application or op.written or call.is_detached):
             count = len(call.operands)
-            self._count = count if call.form[:count] == (Slot.OPERAND,) * count else 0
+            self._count = count if call.form[:count] == (Hole.OPERAND,) * count else 0
             self._rest, self._keywords = op.split(call.arguments())
             del self._rest[:count]
 
@@ -45,12 +45,12 @@ class Replay:
 
 def _applied(application: Application, operands: Sequence[Tensor]) -> list[Tensor]:
     given = (x.clone() if application.is_in_place else x for x in operands)
-    arguments = [next(given) if isinstance(x, Value) else x for x in application.arguments]
+    arguments = [next(given) if isinstance(x, AtenValue) else x for x in application.arguments]
     with autocasting(application.casts):
         return list(tensors_in(application.function.apply(*arguments)))
 
 
-def _called(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
+def _called(call: AtenCall, operands: Sequence[Tensor]) -> list[Tensor]:
     arguments: list[Any] = call.arguments(operands)
     for at in call.op.written:
         x = arguments[at]

@@ -22,8 +22,8 @@ from scanengine.torch._modes import modes, outside_the_compiler, refuse_transfor
 from scanengine.torch._record.python_state import reachable_state, refuse_hooks
 from scanengine.torch._record.recording import NewModules, is_tracing, record, stand_in_for
 from scanengine.torch._record.script import Script
-from scanengine.torch._record.snapshot import Assumptions, Snapshot
-from scanengine.torch._step import Step, Unsettled
+from scanengine.torch._record.snapshot import AttributeGuards, StepSnapshot
+from scanengine.torch._step import RecordedStep, Unsettled
 
 _MAX_EAGER_STEPS = 3
 _MAX_REMEMBERED = 256
@@ -32,20 +32,20 @@ _MAX_REMEMBERED = 256
 class _Shortcut(NamedTuple):
     """What every call with one snapshot does, with no need to run the step's Python."""
 
-    step: Step
+    step: RecordedStep
     sources: list[tuple[int, int]]
     """For each tensor that the loop reads, its positions among the step's inputs and in the snapshot."""
     length: int
     of_state: pytrees.Structure | None
     of_output: pytrees.Structure | None
-    assumptions: Assumptions
+    guards: AttributeGuards
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
         states, stacked = self.step.run({at: tensors[source] for at, source in self.sources}, self.length)
         return pytrees.unflatten(self.of_state, states), pytrees.unflatten(self.of_output, stacked)
 
 
-_scripts: OrderedDict[Hashable, tuple[Script, Step]] = OrderedDict()
+_scripts: OrderedDict[Hashable, tuple[Script, RecordedStep]] = OrderedDict()
 _shortcuts: OrderedDict[Hashable, _Shortcut | None] = OrderedDict()
 _recording = new_lock()
 
@@ -61,13 +61,13 @@ def scan(
 ) -> tuple[Any, Any]:
     refuse_transforms()
     call = step, init, xs, length, reverse, checkpoint
-    if is_tracing() or (snapshot := Snapshot.of(call)) is None:
+    if is_tracing() or (snapshot := StepSnapshot.of(call)) is None:
         return _Scan(*call).run()
     key = snapshot.key, modes(), settings()
-    if (shortcut := _shortcuts.get(key)) and shortcut.assumptions.hold():
+    if (shortcut := _shortcuts.get(key)) and shortcut.guards.hold():
         return shortcut.run(snapshot.tensors)
     results = (loop := _Scan(*call)).run()
-    if loop.followed and key not in _shortcuts and snapshot.is_unchanged_in(Snapshot.of(call)):
+    if loop.followed and key not in _shortcuts and snapshot.is_unchanged_in(StepSnapshot.of(call)):
         with _recording:
             _remember(_shortcuts, key, loop.shortcut(snapshot))
     return results
@@ -90,8 +90,8 @@ class _Scan:
         self._of_output: Any = None
         self._eager: list[list[Tensor]] = []
         self._modules: list[torch.nn.Module] = []
-        self.followed: tuple[Script, Step, dict[int, Tensor]] | None = None
-        """The script, its step and the inputs, if that alone served for every step."""
+        self.followed: tuple[Script, RecordedStep, dict[int, Tensor]] | None = None
+        """The script, its step and that step's inputs, if no step was recorded or ran eagerly."""
 
     def run(self) -> tuple[Any, Any]:
         stacked = None
@@ -113,16 +113,16 @@ class _Scan:
         outputs = self._with_eager_outputs(stacked) if self._eager else stacked or ()
         return pytrees.unflatten(self._of_state, self._states), pytrees.unflatten(self._of_output, outputs)
 
-    def shortcut(self, snapshot: Snapshot) -> _Shortcut | None:
+    def shortcut(self, snapshot: StepSnapshot) -> _Shortcut | None:
         """After a call that `followed` a script, if any call with an equal `snapshot` would too."""
         assert self.followed is not None
         script, step, tensors = self.followed
         positions = {id(x): at for at, x in enumerate(snapshot.tensors)}
-        assumptions = snapshot.assumptions(script.operations)
-        if assumptions is None or not all(id(x) in positions for x in tensors.values()):
+        guards = snapshot.guards(script.operations)
+        if guards is None or not all(id(x) in positions for x in tensors.values()):
             return None
         sources = [(at, positions[id(x)]) for at, x in tensors.items()]
-        return _Shortcut(step, sources, self._left, self._of_state, self._of_output, assumptions)
+        return _Shortcut(step, sources, self._left, self._of_state, self._of_output, guards)
 
     def _with_eager_outputs(self, stacked: Sequence[Tensor] | None) -> list[Tensor]:
         order = -1 if self._reverse else 1
@@ -180,7 +180,7 @@ class _Scan:
         return stacked
 
     def _key(self, heap: Heap, states: list[Tensor]) -> Hashable:
-        """Under which the script is kept. It has all that a script takes for granted."""
+        """The script's key in the cache, which covers everything that following it does not check."""
         return (
             _identity(self._step),
             *map(id, heap.modules[:1]),
@@ -201,7 +201,7 @@ class _Scan:
             has_changed = heap.restore(before)
         return None if has_changed else captured
 
-    def _record(self, key: Hashable, states: list[Tensor]) -> tuple[Step, dict[int, Tensor], Heap]:
+    def _record(self, key: Hashable, states: list[Tensor]) -> tuple[RecordedStep, dict[int, Tensor], Heap]:
         """The step, its inputs by position, and the heap that they are positions in."""
         rows = [x[0] if self._left else x.new_zeros(x.shape[1:]) for x in self._sequences]
         given = [
@@ -216,15 +216,15 @@ class _Scan:
             is_retry=bool(self._modules),
             scripted=len(given),
         )
-        step = Step(recording, heap, count, len(rows))
+        step = RecordedStep(recording, heap, count, len(rows))
         if self._left:
             self._check_settled(step, states)
-            step.close(reverse=self._reverse, checkpoint=self._checkpoint)
+            step.build_loop(reverse=self._reverse, checkpoint=self._checkpoint)
             if recording.script and not step.has_effects:
                 _remember(_scripts, key, (recording.script, step))
         return step, {at: each.tensor(heap) for at, each in enumerate(recording.inputs)}, heap
 
-    def _check_settled(self, step: Step, states: Sequence[Tensor]) -> None:
+    def _check_settled(self, step: RecordedStep, states: Sequence[Tensor]) -> None:
         self._check_shapes([y.shape for y in step.returned])
         pairs = zip(states, step.returned, strict=False)
         if any((x.dtype, x.device) != (y.dtype, y.device) for x, y in pairs):
@@ -248,7 +248,7 @@ def _remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> N
 
 
 def _identity(step: Any) -> Hashable:
-    """Only a hint of which script to try. The same code may serve several layers, with other numbers."""
+    """A hint of which script to try. It tells apart layers that share code but close over other numbers."""
     if not isinstance(step, types.FunctionType):
         return id(getattr(step, "__func__", step)), id(getattr(step, "__self__", None))
     return id(step.__code__), *[x for x in closed_over(step) if type(x) in (bool, int, float, str)]

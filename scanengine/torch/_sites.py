@@ -24,7 +24,7 @@ def is_pytorchs(filename: str) -> bool:
     return filename.startswith(_PYTORCH)
 
 
-class Site:
+class CallSite:
     """A stack of calls, from the function being recorded down. Equal stacks are one object."""
 
     def __init__(self, calls: tuple[Call, ...]) -> None:
@@ -34,18 +34,18 @@ class Site:
 
     @property
     def origin(self) -> Origin:
-        """Without PyTorch's own frames. If that leaves none, the present call stands in."""
+        """The frames that are not PyTorch's own, or the current stack if there are none."""
         own = tuple(call for call in self.calls if not is_pytorchs(call.filename))
         return Origin(own) if own else current_origin()
 
 
-NOWHERE = Site(())
-_by_frames: dict[tuple[int, ...], Site] = {}
-_by_calls: dict[tuple[int, ...], Site] = {}
+NOWHERE = CallSite(())
+_by_frames: dict[tuple[int, ...], CallSite] = {}
+_by_calls: dict[tuple[int, ...], CallSite] = {}
 """A site keeps its code alive, and so the ids unique."""
 
 
-def site_below(entry: FrameType) -> Site:
+def site_below(entry: FrameType) -> CallSite:
     """The present stack, as far up as `entry`."""
     key: list[int] = []
     frames = []
@@ -57,7 +57,7 @@ def site_below(entry: FrameType) -> Site:
     return _by_frames.get(tuple(key)) or _new_site(tuple(key), frames)
 
 
-def _new_site(key: tuple[int, ...], frames: Sequence[FrameType]) -> Site:
+def _new_site(key: tuple[int, ...], frames: Sequence[FrameType]) -> CallSite:
     if len(_by_frames) >= _MAX_SITES:
         _by_frames.clear()
         _by_calls.clear()
@@ -68,26 +68,29 @@ def _new_site(key: tuple[int, ...], frames: Sequence[FrameType]) -> Site:
         if not code.co_filename.startswith(_OWN)
     )
     same = tuple(number for call in calls for number in (id(call.code), call.offset))
-    site = _by_frames[key] = _by_calls.setdefault(same, Site(calls))
+    site = _by_frames[key] = _by_calls.setdefault(same, CallSite(calls))
     return site
 
 
 @functools.lru_cache(maxsize=1024)
 def _expression_starts(code: CodeType) -> list[int]:
-    """Which instruction makes a call changes as Python specialises it. Its place in the source stays."""
+    """For each instruction, the offset of the first one with the same source position.
+
+    Python's specialisation changes which instruction makes a call, but not that position.
+    """
     starts: list[int] = []
     for _, same in itertools.groupby(code.co_positions()):
         starts += [2 * len(starts)] * len(list(same))
     return starts
 
 
-class _Loop(NamedTuple):
+class _PythonLoop(NamedTuple):
     callers: tuple[Call, ...]
     code: CodeType
     offsets: range
 
 
-class Step(NamedTuple):
+class Iteration(NamedTuple):
     loop: Call
     number: int
 
@@ -100,28 +103,28 @@ def _loops_in(code: CodeType) -> list[range]:
     return [range(start, end + 1) for start, end in sorted(ends.items())]
 
 
-def _loops_round(site: Site) -> list[_Loop]:
+def _loops_around(site: CallSite) -> list[_PythonLoop]:
     return [
-        _Loop(site.calls[:depth], call.code, offsets)
+        _PythonLoop(site.calls[:depth], call.code, offsets)
         for depth, call in enumerate(site.calls)
         for offsets in _loops_in(call.code)
         if call.offset in offsets
     ]
 
 
-def steps_after(history: Sequence[Site]) -> list[Step]:
+def iterations_after(history: Sequence[CallSite]) -> list[Iteration]:
     """Where each of the user's loops stands at the last call of `history`, outermost first."""
-    loops_round = functools.cache(_loops_round)
+    loops_around = functools.cache(_loops_around)
     counts: dict[Any, int] = {}
     for before, site in itertools.pairwise(history):
-        shared = [loop for loop in loops_round(site) if loop in loops_round(before)]
+        shared = [loop for loop in loops_around(site) if loop in loops_around(before)]
         counts = {loop: counts.get(loop, 0) for loop in shared}
         if shared and site.offsets <= before.offsets:
             depth = sum(1 for _ in itertools.takewhile(bool, map(Call.__eq__, site.calls, before.calls)))
-            inner = [loop for loop in loops_round(site) if len(loop.callers) <= depth and loop in shared]
+            inner = [loop for loop in loops_around(site) if len(loop.callers) <= depth and loop in shared]
             counts[inner[-1]] += 1
     return [
-        Step(Call(loop.code, loop.offsets.start, loop.code.co_filename, None), counts.get(loop, 0))
-        for loop in _loops_round(history[-1])
+        Iteration(Call(loop.code, loop.offsets.start, loop.code.co_filename, None), counts.get(loop, 0))
+        for loop in _loops_around(history[-1])
         if not is_pytorchs(loop.code.co_filename)
     ]

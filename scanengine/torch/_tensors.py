@@ -18,6 +18,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     dtype: getattr(torch, dtype.name) for dtype in (bfloat16(), *DTYPES)
 }
 ENGINE_DTYPES: dict[torch.dtype, np.dtype[Any]] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _NO_STREAM = nullcontext()
 _ALIGNMENT = 16
 """What the kernels of PyTorch's compiler assume of an operator's results on a GPU."""

@@ -21,18 +21,17 @@ from torch import Tensor
 import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import Function, Jitted, pytrees, static_key, trace_of
-from scanengine.torch._heap import Heap, spelt, steps_of
+from scanengine.torch._heap import Heap, format_path, keys_of
 from scanengine.torch._modes import settings
 from scanengine.torch._operators import run
-from scanengine.torch._program import Program
-from scanengine.torch._tensors import ENGINE_DTYPES, as_tensor, engine_device
+from scanengine.torch._program import OperatorProgram
+from scanengine.torch._tensors import ENGINE_DTYPES, HALF_DTYPES, as_tensor, engine_device
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_HALVES = (torch.float16, torch.bfloat16)
 _MAX_PROGRAMS = 16
 """As many as `jit` keeps traces for the states of its modules."""
 _Constant = TypeVar("_Constant", bound=Callable[..., Any])
-Steps = Sequence[tuple[Any, bool]]
+KeyPath = Sequence[tuple[Any, bool]]
 
 
 def _constant(fn: _Constant) -> _Constant:
@@ -41,7 +40,7 @@ def _constant(fn: _Constant) -> _Constant:
     return fn
 
 
-class _Call(NamedTuple):
+class _WrappedCall(NamedTuple):
     """The arguments of a call, all but its arrays."""
 
     structure: pytrees.Structure
@@ -50,18 +49,18 @@ class _Call(NamedTuple):
     """The arguments that hold tensors in their attributes."""
 
 
-_tracing: ContextVar[_Call] = ContextVar("wrap")
+_tracing: ContextVar[_WrappedCall] = ContextVar("wrap")
 
 
 class _Wrapper:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn, self.signature = fn, inspect.signature(fn)
-        self._traces: dict[Hashable, tuple[Jitted, list[Any], dict[Function, Program]]] = {}
+        self._traces: dict[Hashable, tuple[Jitted, list[Any], dict[Function, OperatorProgram]]] = {}
         self.may_expire = False
-        self.nests = SimpleNamespace()
-        """Of each program's results, by its name. PyTorch's compiler can guard no class in a constant."""
+        self.structures = SimpleNamespace()
+        """The pytree of each program's results, by name. Dynamo cannot guard a class in a constant."""
 
-    def program(self, call: _Call, kinds: Sequence[Any], devices: Sequence[Any]) -> Program:
+    def program(self, call: _WrappedCall, kinds: Sequence[Any], devices: Sequence[Any]) -> OperatorProgram:
         fixed = ((name, static_key(x, name)) for name, x in call.fixed.items())
         device = engine_device(devices)
         key = (device, call.structure, *kinds, *fixed, *call.owners.structure)
@@ -76,9 +75,9 @@ class _Wrapper:
             _tracing.reset(token)
         if function not in programs:
             for oldest in list(programs)[: 1 - _MAX_PROGRAMS]:
-                delattr(self.nests, programs.pop(oldest).name)
-            programs[function] = Program(function, device, is_dense=True)
-            setattr(self.nests, programs[function].name, of_results)
+                delattr(self.structures, programs.pop(oldest).name)
+            programs[function] = OperatorProgram(function, device, is_dense=True)
+            setattr(self.structures, programs[function].name, of_results)
         self.may_expire |= may_expire
         return programs[function]
 
@@ -101,23 +100,23 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
         raise ValueError(f"static names {min(unknown)!r}, but the function takes {signature}")
 
     @_constant
-    def paths_in(names: tuple[str, ...], *owners: Any) -> tuple[tuple[Steps, ...], tuple[Steps, ...]]:
+    def paths_in(names: tuple[str, ...], *owners: Any) -> tuple[tuple[KeyPath, ...], tuple[KeyPath, ...]]:
         heap = Heap(dict(zip(names, owners, strict=True)))
-        numbers = (steps_of(path) for path, _ in heap.plain)
-        found = [steps for steps in numbers if type(_follow(heap.objects[0], steps)) in (*_NUMBERS, str)]
-        return tuple(map(steps_of, heap.paths)), tuple(found)
+        numbers = (keys_of(path) for path, _ in heap.plain)
+        found = [keys for keys in numbers if type(_follow(heap.objects[0], keys)) in (*_NUMBERS, str)]
+        return tuple(map(keys_of, heap.paths)), tuple(found)
 
     @_constant
     def compiled(about: tuple[Any, ...], *others: Any) -> tuple[str, bool]:
         structure, kinds, devices, names, count, _ = about
         given = list(zip(names, others, strict=True))
-        call = _Call(structure, dict(given[:count]), Heap(dict(given[count:])))
+        call = _WrappedCall(structure, dict(given[:count]), Heap(dict(given[count:])))
         program = wrapper.program(call, kinds, devices)
         return program.name, program.engine.has_updates
 
     def looked_up(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, bool, list[Tensor]]:
         given = signature.bind(*args, **kwargs).arguments
-        fixed = {name: _settled(x) for name, x in given.items() if name in static}
+        fixed = {name: _specialised(x) for name, x in given.items() if name in static}
         owners = {name: x for name, x in given.items() if name not in static and _is_owner(name, x)}
         arrays = {name: x for name, x in given.items() if name not in fixed and name not in owners}
         leaves, structure = pytrees.flatten(arrays)
@@ -125,8 +124,8 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
         if owners and torch.compiler.is_compiling():
             # What is read here is guarded, so a change of `training` compiles again.
             of_tensors, of_plain = paths_in(tuple(owners), *owners.values())
-            leaves += [_follow(owners, steps) for steps in of_tensors]
-            plain = [_settled(_follow(owners, steps)) for steps in of_plain]
+            leaves += [_follow(owners, keys) for keys in of_tensors]
+            plain = [_specialised(_follow(owners, keys)) for keys in of_plain]
         elif owners:
             leaves += Heap(owners).tensors
         devices = tuple([x.device for x in leaves if isinstance(x, Tensor)])
@@ -143,7 +142,7 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
         return name, draws, tensors
 
     seen: dict[Hashable, tuple[str, bool]] = {}
-    """A short cut, for calls with nothing but tensors by position."""
+    """A fast path for calls whose arguments are all positional pytrees of tensors."""
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -157,7 +156,7 @@ def wrapped(fn: Callable[..., Any], static: frozenset[str]) -> Callable[..., Any
                 itertools.starmap(_is_owner, signature.bind(*args).arguments.items())
             ):
                 seen[key] = name, draws
-        return pytrees.unflatten(getattr(wrapper.nests, name), run(name, tensors, draws=draws))
+        return pytrees.unflatten(getattr(wrapper.structures, name), run(name, tensors, draws=draws))
 
     return call
 
@@ -176,14 +175,14 @@ def _is_owner(name: str, x: Any) -> bool:
     )
 
 
-def _follow(x: Any, steps: Steps) -> Any:
-    for key, is_attribute in steps:
+def _follow(x: Any, keys: KeyPath) -> Any:
+    for key, is_attribute in keys:
         x = getattr(x, key) if is_attribute else x[key]
     return x
 
 
-def _settled(x: Any) -> Any:
-    """PyTorch's compiler makes a symbol of a number that changes. This has it compile again instead."""
+def _specialised(x: Any) -> Any:
+    """Have Dynamo specialise on a number, where it would make a symbol of one that changes."""
     if torch.compiler.is_compiling() and type(x) in (int, float):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(x)
     return x
@@ -200,11 +199,11 @@ def _from_numpy(x: Any) -> Any:
 
 
 def _widened(leaves: list[Any], devices: Sequence[Any]) -> list[Any]:
-    """Under autocast a layer's half-precision result meets float32 weights, and joins them."""
+    """Under autocast, half-precision arguments are cast to float32 if the precisions are mixed."""
     dtypes = {x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point()}
     if len(dtypes) < 2 or not torch.is_autocast_enabled("cuda" if "cuda" in str(devices[:1]) else "cpu"):
         return leaves
-    return [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in leaves]
+    return [x.float() if isinstance(x, Tensor) and x.dtype in HALF_DTYPES else x for x in leaves]
 
 
 def _kind_of(leaf: Any) -> Any:
@@ -229,10 +228,10 @@ def _example(kind: Any, name: str) -> Any:
     return np.empty((0,) * ndim, ENGINE_DTYPES[dtype])
 
 
-def _names_of(call: _Call) -> list[str]:
+def _names_of(call: _WrappedCall) -> list[str]:
     pairs = zip(call.structure.keys, call.structure.children, strict=True)
-    held = map(steps_of, call.owners.paths)
+    held = map(keys_of, call.owners.paths)
     return [
         *(path for name, structure in pairs for path in pytrees.paths(structure, name)),
-        *(spelt(name, steps) for (name, _), *steps in held),
+        *(format_path(name, keys) for (name, _), *keys in held),
     ]

@@ -25,10 +25,10 @@ def test_a_compiled_module_equals_eager_mode(kind):
     assert_matches_eager(kind().double().cuda(), randn(8, 2, 3).cuda(), calls=2, tolerance=1e-7)
 
 
-@pytest.mark.parametrize("door", test_under_torch_compile.DOORS)
-def test_training_on_a_side_stream_under_autocast_and_inductor(door):
+@pytest.mark.parametrize("entry", test_under_torch_compile.ENTRY_POINTS)
+def test_training_on_a_side_stream_under_autocast_and_inductor(entry):
     nets = test_under_torch_compile
-    ours, theirs = torch.compile(nets.Net(nets.DOORS[door]()).cuda()), nets.Net(nets.looped).cuda()
+    ours, theirs = torch.compile(nets.Net(nets.ENTRY_POINTS[entry]()).cuda()), nets.Net(nets.looped).cuda()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda", dtype=torch.bfloat16):
         x = torch.randn(7, 2, 3, device="cuda")

@@ -152,27 +152,27 @@ def looping(step):
     return loop
 
 
-DOORS = {
+ENTRY_POINTS = {
     "compile": lambda step, x: compile(looping(step))(x),
     "scan": lambda step, x: scan(lambda h, row: (step(h + row), None), x[0], x),
 }
 
 
-@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
 @pytest.mark.parametrize("name", STEPS)
-def test_a_step_is_refused_at_its_line(name, door):
+def test_a_step_is_refused_at_its_line(name, entry):
     step, reason = STEPS[name]
     lines, first = inspect.getsourcelines(step)
     with pytest.raises(CompileError, match=reason) as caught:
-        DOORS[door](step, randn(5, 2).requires_grad_())
+        ENTRY_POINTS[entry](step, randn(5, 2).requires_grad_())
     assert f"test_refusals.py:{first + len(lines) - 1}\n" in str(caught.value)
     assert "\nhelp: " in str(caught.value)
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_a_backward_that_reads_a_number_is_refused_in_a_loop(door):
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_a_backward_that_reads_a_number_is_refused_in_a_loop(entry):
     with pytest.raises(CompileError, match=r"float\(g.abs"):
-        DOORS[door](Opaque.apply, randn(5, 2).requires_grad_())
+        ENTRY_POINTS[entry](Opaque.apply, randn(5, 2).requires_grad_())
 
 
 def test_outside_a_loop_pytorch_applies_any_function():
@@ -189,11 +189,11 @@ class Counting(nn.Module):
         return h.tanh()
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_a_change_to_a_plain_attribute_is_refused_and_undone(door):
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_a_change_to_a_plain_attribute_is_refused_and_undone(entry):
     module = Counting()
     with pytest.raises(CompileError, match=r"(?s)attribute `calls`.*self.calls \+= 1.*register_buffer"):
-        DOORS[door](module, randn(5, 2))
+        ENTRY_POINTS[entry](module, randn(5, 2))
     assert module.calls == 0
 
 
@@ -215,9 +215,9 @@ def test_a_layer_that_the_first_call_makes_is_refused():
         compile(looping(Lazy()))(torch.ones(5, 2))
 
 
-@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
 @pytest.mark.parametrize("start", [0, torch.zeros(2)])
-def test_a_state_in_a_nonlocal_variable_is_refused(door, start):
+def test_a_state_in_a_nonlocal_variable_is_refused(entry, start):
     last = start
 
     def step(h):
@@ -226,7 +226,7 @@ def test_a_state_in_a_nonlocal_variable_is_refused(door, start):
         return last
 
     with pytest.raises(CompileError, match=r"(?s)nonlocal.*last = last \+ h"):
-        DOORS[door](step, randn(5, 2))
+        ENTRY_POINTS[entry](step, randn(5, 2))
 
 
 @pytest.mark.parametrize(

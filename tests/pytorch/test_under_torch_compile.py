@@ -23,7 +23,7 @@ def in_the_engines_operations(x, u):
     return se.recur(lambda h, row: (h := T.tanh(row + h @ u), h), T.zeros_like(x[0]), x)[1]
 
 
-DOORS = {
+ENTRY_POINTS = {
     "wrap": lambda: wrap(in_the_engines_operations),
     "scan": lambda: scanned,
     "compile": lambda: compile(looped),
@@ -45,10 +45,10 @@ def step(model, x):
     return (loss := model(x)), torch.autograd.grad(loss, list(model.parameters()))
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_inductor_takes_it_at_changing_lengths(door):
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_inductor_takes_it_at_changing_lengths(entry):
     torch.compiler.reset()
-    ours, theirs = torch.compile(Net(DOORS[door]()), fullgraph=door == "wrap"), Net(looped)
+    ours, theirs = torch.compile(Net(ENTRY_POINTS[entry]()), fullgraph=entry == "wrap"), Net(looped)
     for steps in (7, 9):
         x = torch.randn(steps, 2, 3)
         torch.testing.assert_close(step(ours, x), step(theirs, x), rtol=1e-4, atol=1e-4)
@@ -58,11 +58,11 @@ def test_inductor_takes_it_at_changing_lengths(door):
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-@pytest.mark.parametrize("door", DOORS)
-def test_it_follows_a_layer_under_bfloat16_autocast(door, backend):
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_it_follows_a_layer_under_bfloat16_autocast(entry, backend):
     torch.compiler.reset()
-    ours, x = Net(DOORS[door]()), torch.randn(7, 2, 3)
-    ours = torch.compile(ours, backend=backend, fullgraph=door == "wrap") if backend else ours
+    ours, x = Net(ENTRY_POINTS[entry]()), torch.randn(7, 2, 3)
+    ours = torch.compile(ours, backend=backend, fullgraph=entry == "wrap") if backend else ours
     with torch.autocast("cpu", dtype=torch.bfloat16), se.config.change(device="cpu"):
         got, expected = step(ours, x), step(Net(looped), x)
     torch.testing.assert_close(got, expected, rtol=0.05, atol=0.2)

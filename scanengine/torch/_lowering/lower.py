@@ -9,21 +9,33 @@ import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import Function, GradientRule, inherit, seeded_stream
 from scanengine.torch._errors import refusal
-from scanengine.torch._ir import COTANGENTS, FUNCTION, NARROW, OVERWRITE, SELECT, Call, Loop, Value, walk
-from scanengine.torch._lowering.template import Affine, Linear, Real, Size, Table, Template
+from scanengine.torch._ir import (
+    COTANGENTS,
+    FUNCTION,
+    NARROW,
+    OVERWRITE,
+    SELECT,
+    AtenCall,
+    AtenLoop,
+    AtenValue,
+    walk,
+)
+from scanengine.torch._lowering.template import Affine, RealRef, SizeFormula, SizeRef, StepTable, Template
 from scanengine.torch._rules import apply_rule, window
 from scanengine.torch._tensors import ENGINE_DTYPES
 
 
-def lower(template: Template, guess: Sequence[Linear], device: str) -> Function:
-    """It takes the template's inputs and tables, its reals and a seed if it has any use for them, and last an
-    empty array of its length."""
+def lower(template: Template, guess: Sequence[SizeFormula], device: str) -> Function:
+    """Its arguments are the template's inputs and tables, the reals and a seed if needed, and an anchor.
+
+    The anchor is an empty array, whose shape gives the length.
+    """
     anchor, seed = T.tensor("length", shape=(None, 0), dtype="bool"), T.lscalar("seed")
     reals = T.tensor("numbers", shape=(len(template.reals),), dtype="float64")
     lowering = _Lowering([each.at(anchor.shape[0]) for each in guess], reals, seeded_stream(seed))
     inputs = []
 
-    def declared(shape: Sequence[Size], dtype: Any) -> T.TensorVariable:
+    def declared(shape: Sequence[SizeRef], dtype: Any) -> T.TensorVariable:
         sizes = list(map(lowering.number, shape))
         inputs.append(T.tensor(shape=[n if isinstance(n, int) else None for n in sizes], dtype=dtype))
         return T.specify_shape(inputs[-1], sizes)
@@ -41,36 +53,36 @@ def lower(template: Template, guess: Sequence[Linear], device: str) -> Function:
 
 class _Lowering:
     def __init__(self, sizes: Sequence[Any], reals: T.TensorVariable, stream: se.RandomStream) -> None:
-        self.values: dict[Value, Any] = {}
+        self.values: dict[AtenValue, Any] = {}
         self.tables: dict[int, T.TensorVariable] = {}
-        """What is left of each, at the present steps."""
+        """Each table, indexed by the steps of the loops that are being lowered."""
         self._sizes, self._reals, self._stream = sizes, reals, stream
         self._counters: list[T.TensorVariable] = []
-        self._rules: dict[Value, GradientRule] = {}
+        self._rules: dict[AtenValue, GradientRule] = {}
 
     def number(self, number: Any) -> Any:
         match number:
-            case Size(position):
+            case SizeRef(position):
                 return self._sizes[position]
-            case Real(position):
+            case RealRef(position):
                 return self._reals[position]
-            case Table(position):
+            case StepTable(position):
                 return self.tables[position]
             case Affine(first, strides):
                 steps = zip(strides, self._counters, strict=False)
                 return sum((stride * counter for stride, counter in steps if stride), self.number(first))
         return number
 
-    def run(self, statements: Sequence[Call | Loop]) -> None:
+    def run(self, statements: Sequence[AtenCall | AtenLoop]) -> None:
         for statement in statements:
             with inherit(statement.site.origin):
-                results = self._call(statement) if isinstance(statement, Call) else self._loop(statement)
+                results = self._call(statement) if isinstance(statement, AtenCall) else self._loop(statement)
             self.values.update(zip(statement.results, results, strict=True))
 
-    def _arguments(self, call: Call) -> list[Any]:
+    def _arguments(self, call: AtenCall) -> list[Any]:
         return call.arguments((self.values[x] for x in call.operands), map(self.number, call.numbers))
 
-    def _call(self, call: Call) -> Sequence[T.TensorVariable]:
+    def _call(self, call: AtenCall) -> Sequence[T.TensorVariable]:
         arguments = self._arguments(call)
         if call.op is COTANGENTS:
             rule = self._rules[call.results[0]] = GradientRule(arguments[0])
@@ -90,7 +102,7 @@ class _Lowering:
             raise refusal(f"`{call.op.run}` with these arguments", call.site.origin, way_out) from error
         return list(map(se.disconnected_grad, results)) if call.is_detached else results
 
-    def _loop(self, loop: Loop) -> list[T.TensorVariable]:
+    def _loop(self, loop: AtenLoop) -> list[T.TensorVariable]:
         trips, values, outer_tables = self.number(loop.trips), self.values, self.tables
         rows = {each.row: values[each.whole] for each in loop.sequences}
         body = list(self._hoisted(loop, trips, rows))
@@ -113,12 +125,20 @@ class _Lowering:
         self.tables = outer_tables
         return [*finals, *stacked]
 
-    def _hoisted(self, loop: Loop, trips: Any, rows: dict[Value, Any]) -> Iterator[Call | Loop]:
-        """Lower the calls that are the same at every step, add to `rows` those that walk along an array, and
-        give the rest."""
+    def _hoisted(
+        self, loop: AtenLoop, trips: Any, rows: dict[AtenValue, Any]
+    ) -> Iterator[AtenCall | AtenLoop]:
+        """The calls that stay in the step.
+
+        Invariant calls are lowered here, before the loop. Those that walk along an array join `rows`.
+        """
         varying, depth = set(loop.parameters), len(self._counters)
         for call in loop.body:
-            if isinstance(call, Call) and varying.isdisjoint(call.operands) and not _stays(call):
+            if (
+                isinstance(call, AtenCall)
+                and varying.isdisjoint(call.operands)
+                and not _must_stay_in_step(call)
+            ):
                 moving = [x for x in call.numbers if _moves(x, depth)]
                 if not moving:
                     self.run([call])
@@ -130,11 +150,11 @@ class _Lowering:
             if call.results[0] not in rows:
                 yield call
 
-    def _sequence(self, call: Call, trips: Any, depth: int) -> T.TensorVariable | None:
+    def _sequence(self, call: AtenCall, trips: Any, depth: int) -> T.TensorVariable | None:
         """All the rows, or all the adjacent windows, that `call` takes in turn."""
         if call.op not in (SELECT, NARROW) or not isinstance(start := call.numbers[0], Affine):
             return None
-        if any(not isinstance(x, Size) for x in call.numbers[1:]):
+        if any(not isinstance(x, SizeRef) for x in call.numbers[1:]):
             return None
         x, dim, first, *width = self._arguments(call)
         stride = start.strides[depth]
@@ -150,16 +170,16 @@ class _Lowering:
         return T.flip(whole, 0) if stride < 0 else whole
 
 
-def _stays(call: Call) -> bool:
+def _must_stay_in_step(call: AtenCall) -> bool:
     return call.op.is_random or call.op in (COTANGENTS, FUNCTION)
 
 
 def _moves(number: Any, depth: int) -> bool:
     if isinstance(number, Affine):
         return number.strides[depth] != 0
-    return isinstance(number, Table) and number.depth <= depth
+    return isinstance(number, StepTable) and number.depth <= depth
 
 
-def _tables_along(loop: Loop, depth: int) -> list[int]:
-    numbers = (x for call in walk(loop.body) if isinstance(call, Call) for x in call.numbers)
-    return [x.position for x in numbers if isinstance(x, Table) and _moves(x, depth)]
+def _tables_along(loop: AtenLoop, depth: int) -> list[int]:
+    numbers = (x for call in walk(loop.body) if isinstance(call, AtenCall) for x in call.numbers)
+    return [x.position for x in numbers if isinstance(x, StepTable) and _moves(x, depth)]

@@ -1,4 +1,4 @@
-"""A loop and the calls round it, run by the engine as one operator."""
+"""A loop and the calls around it, run by the engine as one operator."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from scanengine._frontend import new_lock
-from scanengine.torch._ir import Statement, Value, free_values, walk
+from scanengine.torch._ir import AtenValue, Statement, free_values, walk
 from scanengine.torch._lowering.lower import lower
-from scanengine.torch._lowering.template import Linear, Template
+from scanengine.torch._lowering.template import SizeFormula, Template
 from scanengine.torch._modes import settings
 from scanengine.torch._operators import run
-from scanengine.torch._program import Program
+from scanengine.torch._program import OperatorProgram
 from scanengine.torch._tensors import engine_device
 
 _MAX_TEMPLATES = 256
-_programs: OrderedDict[Hashable, list[tuple[list[Linear], Program]]] = OrderedDict()
+_programs: OrderedDict[Hashable, list[tuple[list[SizeFormula], OperatorProgram]]] = OrderedDict()
 _compiling = new_lock()
 
 
-def _program_for(template: Template, device: str) -> Program:
+def _program_for(template: Template, device: str) -> OperatorProgram:
     with _compiling:
         key = template.key, device, settings()
         known = _programs[key] = _programs.pop(key, [])
@@ -33,7 +33,7 @@ def _program_for(template: Template, device: str) -> Program:
             if template.fits(guess):
                 return program
         guess = template.guess()
-        known.append((guess, Program(lower(template, guess, device), device, is_dense=False)))
+        known.append((guess, OperatorProgram(lower(template, guess, device), device, is_dense=False)))
         return known[-1][1]
 
 
@@ -50,8 +50,8 @@ def _anchor_of(length: int) -> Tensor:
         return torch.empty((length, 0), dtype=torch.bool, device="cpu")
 
 
-class Region:
-    def __init__(self, statements: Sequence[Statement], results: Sequence[Value]) -> None:
+class CompiledRegion:
+    def __init__(self, statements: Sequence[Statement], results: Sequence[AtenValue]) -> None:
         self.statements, self.results = statements, tuple(results)
         self.operands = tuple(free_values(statements, results))
         self.template = template = Template(statements, self.operands, results)
@@ -67,7 +67,7 @@ class Region:
         self._program = _program_for(self.template, engine_device([self._device]))
 
     def run(self, operands: Sequence[Tensor], length: int | None = None) -> Sequence[Tensor]:
-        """A `length` of its own is for a loop that takes all its rows from `operands`."""
+        """`length` overrides the recorded one, for a loop that takes all its sequences from `operands`."""
         seed = [torch.randint(2**62, (), device="cpu")] if self.template.draws else []
         anchor = self._anchor
         if length is not None and length != anchor.shape[0]:

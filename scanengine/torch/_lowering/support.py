@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from scanengine.torch._errors import CompileError, refusal
-from scanengine.torch._ir import COTANGENTS, FUNCTION, OVERWRITE, Call, Statement, Value, live_statements
+from scanengine.torch._ir import (
+    COTANGENTS,
+    FUNCTION,
+    OVERWRITE,
+    AtenCall,
+    AtenValue,
+    Statement,
+    live_statements,
+)
 from scanengine.torch._rules import rule_for
 from scanengine.torch._tensors import ENGINE_DTYPES
 
 
 def first_refusal(body: Iterable[Statement]) -> CompileError | None:
     """Why a step cannot be compiled. Its inner loops have been checked as they were made."""
-    calls = [each for each in body if isinstance(each, Call)]
+    calls = [each for each in body if isinstance(each, AtenCall)]
     for call in calls:
         if call.application and call.application.refusal:
             return call.application.refusal
@@ -22,7 +30,7 @@ def first_refusal(body: Iterable[Statement]) -> CompileError | None:
     return None
 
 
-def why_unsupported(call: Call) -> tuple[str, str] | None:
+def why_unsupported(call: AtenCall) -> tuple[str, str] | None:
     """What is in the way, and the way out."""
     for x in (*call.operands, *call.results):
         if x.dtype.is_complex:
@@ -39,8 +47,10 @@ def why_unsupported(call: Call) -> tuple[str, str] | None:
     )
 
 
-def hoist_unsupported(calls: Sequence[Call], varying: Iterable[Value]) -> tuple[list[Call], list[Call]]:
-    """Part a step's calls into those that PyTorch can make once, before the loop, and the rest.
+def hoist_unsupported(
+    calls: Sequence[AtenCall], varying: Iterable[AtenValue]
+) -> tuple[list[AtenCall], list[AtenCall]]:
+    """Split a step's calls into invariant ones for PyTorch to make before the loop, and the rest.
 
     Only what the engine lacks moves, with what it needs.
     """

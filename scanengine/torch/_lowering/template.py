@@ -16,40 +16,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scanengine.torch._ir import Call, Loop, Statement, Value, walk
+from scanengine.torch._ir import AtenCall, AtenLoop, AtenValue, Statement, walk
 
 _NEAR = 8
 _WRITES = ("select_scatter", "slice_scatter")
 
 
-class Size(NamedTuple):
+class SizeRef(NamedTuple):
     """An integer of `Template.sizes`."""
 
     position: int
 
 
-class Real(NamedTuple):
+class RealRef(NamedTuple):
     """A float of `Template.reals`, which the compiled code reads at run time."""
 
     position: int
 
 
 class Affine(NamedTuple):
-    """An integer that moves by a stride at each step of each loop round it."""
+    """An integer that moves by a stride at each step of each enclosing loop."""
 
-    first: Size
+    first: SizeRef
     strides: tuple[int, ...]
 
 
-class Table(NamedTuple):
+class StepTable(NamedTuple):
     """A number that is looked up by step, in one of `Template.tables`."""
 
     position: int
     depth: int
-    """That of the loop which walks along its first axis."""
+    """The nesting depth of the loop which walks along its first axis."""
 
 
-class Linear(NamedTuple):
+class SizeFormula(NamedTuple):
     """A size in terms of the length."""
 
     factor: int
@@ -63,7 +63,7 @@ class Template:
     """In its `statements`, each number has become one of the classes above, or is a literal."""
 
     def __init__(
-        self, statements: Sequence[Statement], inputs: Sequence[Value], outputs: Sequence[Value]
+        self, statements: Sequence[Statement], inputs: Sequence[AtenValue], outputs: Sequence[AtenValue]
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
         self.sizes: list[int] = []
@@ -71,32 +71,36 @@ class Template:
         self.tables: list[Any] = []
         self._may_follow: list[int] = []
         """For each size, how far from the length it may be and still be taken to follow it."""
-        self._names: dict[Value, int] = {}
+        self._names: dict[AtenValue, int] = {}
         self._key: list[Any] = []
-        self._main = max((each for each in walk(statements) if isinstance(each, Loop)), key=lambda x: x.trips)
+        self._main = max(
+            (each for each in walk(statements) if isinstance(each, AtenLoop)), key=lambda x: x.trips
+        )
         self.length: int = self._main.trips
-        self.draws = any(isinstance(each, Call) and each.op.is_random for each in walk(statements))
+        self.draws = any(isinstance(each, AtenCall) and each.op.is_random for each in walk(statements))
         self.shapes = [tuple(self._size(n, _NEAR) for n in x.shape) for x in inputs]
         self._key += [(self._name(x), x.dtype, len(x.shape)) for x in inputs]
         self.statements = [self._statement(each, _NEAR, 0) for each in statements]
         self.table_shapes = [tuple(self._size(n, _NEAR) for n in table.shape) for table in self.tables]
         self.key: Hashable = (*self._key, *map(self._name, outputs), *(table.dtype for table in self.tables))
 
-    def fits(self, guess: Sequence[Linear]) -> bool:
+    def fits(self, guess: Sequence[SizeFormula]) -> bool:
         return all(each.at(self.length) == size for each, size in zip(guess, self.sizes, strict=True))
 
-    def guess(self) -> list[Linear]:
+    def guess(self) -> list[SizeFormula]:
         """See Note [Lengths]. The sizes of a step and of the weights are never taken to follow the length."""
         length, fixed = self.length, {0, 1, *self._fixed_sizes()}
         pairs = list(zip(self.sizes, self._may_follow, strict=True))
         near = {n for n, reach in pairs if n not in fixed and abs(n - length) <= min(reach, length // 2)}
         axes = sorted(near, key=lambda n: abs(n - length))
 
-        def linear(n: int, reach: int) -> Linear:
+        def linear(n: int, reach: int) -> SizeFormula:
             if n in near and abs(n - length) <= reach:
-                return Linear(1, n - length)
+                return SizeFormula(1, n - length)
             axis = next((m for m in axes if n % m == 0), None) if reach == _NEAR and n not in fixed else None
-            return Linear(n // axis, n // axis * (axis - length)) if axis and n > 0 else Linear(0, n)
+            return (
+                SizeFormula(n // axis, n // axis * (axis - length)) if axis and n > 0 else SizeFormula(0, n)
+            )
 
         return [linear(n, reach) for n, reach in pairs]
 
@@ -104,22 +108,22 @@ class Template:
         yield from (n for x in self.inputs if x.is_parameter for n in x.shape)
         varying = set(self._main.parameters)
         for call in walk(self._main.body):
-            has_step = isinstance(call, Loop) or any(isinstance(x, np.ndarray) for x in call.numbers)
+            has_step = isinstance(call, AtenLoop) or any(isinstance(x, np.ndarray) for x in call.numbers)
             if has_step or not varying.isdisjoint(call.operands):
                 varying.update(call.results)
-                if isinstance(call, Loop) or call.op.name not in _WRITES:
+                if isinstance(call, AtenLoop) or call.op.name not in _WRITES:
                     yield from (n for x in call.results for n in x.shape if n is not None)
 
-    def _name(self, value: Value) -> int:
+    def _name(self, value: AtenValue) -> int:
         return self._names.setdefault(value, len(self._names))
 
-    def _size(self, number: int, reach: int) -> Size:
+    def _size(self, number: int, reach: int) -> SizeRef:
         self.sizes.append(number)
         self._may_follow.append(reach)
-        return Size(len(self.sizes) - 1)
+        return SizeRef(len(self.sizes) - 1)
 
     def _statement(self, statement: Statement, reach: int, depth: int) -> Statement:
-        if isinstance(statement, Call):
+        if isinstance(statement, AtenCall):
             numbers = tuple(
                 self._varying(x, depth - x.ndim) if isinstance(x, np.ndarray) else self._number(x, reach)
                 for x in statement.numbers
@@ -144,13 +148,13 @@ class Template:
         if isinstance(number, bool) or not math.isfinite(number) or (2 * number).is_integer():
             return number
         self.reals.append(number)
-        return Real(len(self.reals) - 1)
+        return RealRef(len(self.reals) - 1)
 
-    def _varying(self, table: Any, depth: int) -> Affine | Table:
+    def _varying(self, table: Any, depth: int) -> Affine | StepTable:
         if table.dtype.kind == "i":
             first = int(table.flat[0])
             strides = tuple(int(table.take(1, axis).flat[0]) - first for axis in range(table.ndim))
             if np.array_equal(table, first + np.tensordot(strides, np.indices(table.shape), 1)):
                 return Affine(self._size(first, _NEAR if min(strides) < 0 else -1), (0,) * depth + strides)
         self.tables.append(table)
-        return Table(len(self.tables) - 1, depth)
+        return StepTable(len(self.tables) - 1, depth)

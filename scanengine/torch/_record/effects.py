@@ -34,7 +34,7 @@ class Computed(NamedTuple):
     position: int
 
 
-class Constant(NamedTuple):
+class Verbatim(NamedTuple):
     value: Any
 
 
@@ -53,19 +53,19 @@ class Fresh(NamedTuple):
     attributes: dict[str, Recipe]
 
 
-Recipe = Existing | Computed | Constant | Items | Fresh
+Recipe = Existing | Computed | Verbatim | Items | Fresh
 
 
 class Change(NamedTuple):
-    """To one of the heap's containers."""
+    """A change to one of the heap's containers."""
 
     container: int
     keys: list[Any]
     entries: dict[Any, Recipe]
-    """Those that are new."""
+    """Only the entries that are new."""
 
 
-class Freezer:
+class RecipeWriter:
     """Makes recipes. `stand_ins` were in place of the heap's tensors."""
 
     def __init__(self, heap: Heap, stand_ins: Sequence[Tensor]) -> None:
@@ -74,7 +74,7 @@ class Freezer:
         for stand_in, tensor in zip(stand_ins, heap.tensors, strict=True):
             self._recipes[id(stand_in)] = self._recipes.pop(id(tensor))
         self.tensors: list[Tensor] = []
-        """Those that the recipes need computed."""
+        """The tensors that `Computed` recipes refer to."""
         self.hidden: list[Any] = []
         """The new objects that hold tensors where no recipe can put others."""
 
@@ -88,8 +88,9 @@ class Freezer:
             return Items(type(x), list(map(self.recipe, x)))
         is_container = isinstance(x, dict | list | deque)
         if not (is_container or (is_record(x) and not isinstance(x, torch.nn.Module) and Heap(x).tensors)):
-            self.hidden += [x] * _hides_tensors(x)
-            return Constant(x)
+            if _hides_tensors(x):
+                self.hidden.append(x)
+            return Verbatim(x)
         fresh = self._recipes[id(x)] = Fresh(_blank(x), {}, {})
         fresh.items.update(
             {key: self.recipe(item) for key, item in entries_of(x if is_container else {}).items()}
@@ -123,7 +124,7 @@ def _blank(x: Any) -> Any:
     return blank
 
 
-class Thawer:
+class RecipeRunner:
     """Follows recipes, for a heap of the structure that they were made for."""
 
     def __init__(self, heap: Heap, computed: Callable[[int], Any]) -> None:
@@ -136,7 +137,7 @@ class Thawer:
                 return self._computed(position)
             case Existing(position):
                 return self._heap.objects[position]
-            case Constant(value):
+            case Verbatim(value):
                 return value
             case Items(kind, items):
                 return tuple_like(kind, list(map(self.make, items)))

@@ -13,7 +13,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from scanengine._frontend import new_lock
-from scanengine.torch._ir import COTANGENTS, FUNCTION, Application, Value, free_values
+from scanengine.torch._ir import COTANGENTS, FUNCTION, Application, AtenValue, free_values
 from scanengine.torch._modes import casts
 from scanengine.torch._record.memory import Alias
 from scanengine.torch._record.recorder import Recorder, random_state, tensors_in
@@ -25,14 +25,14 @@ _recorders: set[Recorder] = set()
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """It stands between `Function.apply` and C++, where it also catches an `apply` that was bound earlier."""
+    """Patched in below `Function.apply`, so that it also intercepts an `apply` that was bound earlier."""
     recorder, apply = current_recorder.get(), super(_SingleLevelFunction, function).apply
     if recorder is None or recorder.builder.is_nested:
         return apply(*args, **kwargs)
     recorder.has_hidden_calls = True
     if kwargs:
         recorder.refuse(f"keyword arguments to `{function.__name__}.apply`", "pass them by position")
-    return _Application(recorder, function, args).record(lambda: apply(*args, **kwargs))
+    return _FunctionRecorder(recorder, function, args).record(lambda: apply(*args, **kwargs))
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def intercepting_functions(recorder: Recorder) -> Iterator[None]:
                 del _SingleLevelFunction.apply
 
 
-class _Application:
+class _FunctionRecorder:
     """What cannot be recorded of it is refused only in a loop. Elsewhere PyTorch applies it again."""
 
     def __init__(self, recorder: Recorder, function: Any, args: Sequence[Any]) -> None:
@@ -103,15 +103,15 @@ class _Application:
         aliases: Sequence[Alias],
         arguments: Sequence[Any],
         reason: Any,
-        read: Sequence[Value],
+        read: Sequence[AtenValue],
     ) -> None:
         recorder = self._recorder
         dirty = [
             alias.memory.root.writes != self._writes.get(id(y), alias.memory.root.writes)
             for y, alias in zip(outputs, aliases, strict=True)
         ]
-        given = [x for x in self._arguments if isinstance(x, Value)]
-        call = self._builder.emit(FUNCTION, (given, *arguments), *map(Value.of, outputs))
+        given = [x for x in self._arguments if isinstance(x, AtenValue)]
+        call = self._builder.emit(FUNCTION, (given, *arguments), *map(AtenValue.of, outputs))
         call.is_detached = not torch.is_grad_enabled()
         outside = {external.value for external in recorder.externals.values()} | recorder.constants.keys()
         is_closed = not [*tensors_in([x for x in self._args if not isinstance(x, Tensor)])] and all(
@@ -130,9 +130,9 @@ class _Application:
                 recorder.write(tensor, value, is_active=tensor.requires_grad)
 
     def _backward(
-        self, returned: Sequence[Any], values: Sequence[Value]
-    ) -> tuple[Any, tuple[list[Value], ...]]:
-        """Run it on zeros. Gives the first placeholder, the arguments that get gradients, and those."""
+        self, returned: Sequence[Any], values: Sequence[AtenValue]
+    ) -> tuple[Any, tuple[list[AtenValue], ...]]:
+        """Record the backward on zeros. Gives its first placeholder, the arguments and their gradients."""
         recorder, builder = self._recorder, self._builder
         with unrecorded():
             nodes = [y.grad_fn for y in returned if isinstance(y, Tensor)]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from scanengine.torch._modes import CallModes, call_modes
 from scanengine.torch._record.recorder import USE_WHERE, Recorder, tensors_in
 from scanengine.torch._record.tracker import FOREIGN
-from scanengine.torch._sites import Site
+from scanengine.torch._sites import CallSite
 
 _METADATA = frozenset(
     [
@@ -38,13 +38,13 @@ _REFUSED = {
 }
 
 
-class Failure(NamedTuple):
+class FailedCall(NamedTuple):
     """The latest exception that a call raised. The user's code may yet catch it."""
 
     error: Exception
     func: Any
     args: Any
-    history: list[Site]
+    history: list[CallSite]
 
 
 class Event(NamedTuple):
@@ -70,7 +70,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.events: list[Event] | None = [] if keeps_events else None
         self._recorder = recorder
-        self.failure: Failure | None = None
+        self.failure: FailedCall | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, name_of(func)
@@ -88,7 +88,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
                 self.events.append(Event(func, call_modes(), args, kwargs, result))
             return result
         except Exception as error:
-            self.failure = Failure(error, func, (args, kwargs), list(recorder.history))
+            self.failure = FailedCall(error, func, (args, kwargs), list(recorder.history))
             raise
         finally:
             recorder.site, recorder.indices, recorder.allows_items = outer, (), False
@@ -144,7 +144,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def _is_validation(site: Site) -> bool:
+def _is_validation(site: CallSite) -> bool:
     """Whether a distribution is checking its arguments, which it does while recording and not later."""
     return bool(site.calls) and site.calls[-1].filename == torch.distributions.constraints.__file__
 

@@ -48,14 +48,14 @@ def _has_state(x: Any) -> bool:
 
 
 class Variables:
-    """The tensors in the variables that a function closes over or names as globals, as they are now."""
+    """Which tensors a function's free and global variables hold now, to detect an assignment to one."""
 
     def __init__(self, fn: Any) -> None:
         self._fn = type(fn).forward if isinstance(fn, torch.nn.Module) else fn
         self._own, self._in_lists = self._tensors()
 
     def have_changed(self) -> bool:
-        """To append to a list, as a log does, is no change."""
+        """Appending to a list, as a log does, does not count."""
         own, in_lists = self._tensors()
         return own.keys() != self._own.keys() or not self._in_lists.keys() <= in_lists.keys()
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scanengine.torch._ir import SELECT, STRIDED, Operator, Value, aten, operator_of
-from scanengine.torch._record.memory import Alias, Memory
+from scanengine.torch._ir import SELECT, STRIDED, AtenValue, Operator, aten, operator_of
+from scanengine.torch._record.memory import Alias, TensorMemory
 from scanengine.torch._record.tracker import Tracker
-from scanengine.torch._record.views import KNOWN_VIEWS, UNTRACKED, View, views_of
-from scanengine.torch._sites import Site, site_below
+from scanengine.torch._record.views import KNOWN_VIEWS, UNTRACKED, ViewOp, views_of
+from scanengine.torch._sites import CallSite, site_below
 
 _FILLERS = {"zero": 0, "zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "empty_permuted": 0}
 _FILLED = {
@@ -46,31 +46,31 @@ def random_state() -> list[Tensor]:
 
 
 class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
-    """It sits below autograd and autocast, whose work it sees and whose flags it follows."""
+    """A dispatch mode runs below autograd and autocast, so it sees their casts and reads their flags."""
 
     def __init__(self, entry: FrameType) -> None:
         super().__init__()
         self.entry = entry
-        self.constants: dict[Value, Tensor] = {}
-        self.history: list[Site] = []
-        self.site: Site | None = None
-        """That of the Python-level call in progress."""
+        self.constants: dict[AtenValue, Tensor] = {}
+        self.history: list[CallSite] = []
+        self.site: CallSite | None = None
+        """The site of the Python-level call in progress."""
         self.has_hidden_calls = False
         """Whether anything was recorded that no Python-level call shows."""
         self.allows_items = False
         self.indices: Sequence[Tensor] = ()
         """The scalar tensors in the key of the indexing in progress."""
         self.random_state: list[Tensor] | None = None
-        self.borrowed: list[tuple[Tensor, Value, Memory, Site]] = []
+        self.borrowed: list[tuple[Tensor, AtenValue, TensorMemory, CallSite]] = []
         """The constants whose memory is a NumPy array's."""
-        self._index: Value | None = None
-        self._interned: dict[Any, Value] = {}
+        self._index: AtenValue | None = None
+        self._interned: dict[Any, AtenValue] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the callers keep PyTorch's compiler out, without the seconds that importing it takes
 
-    def move_here(self) -> Site:
+    def move_here(self) -> CallSite:
         self.builder.site = site_below(self.entry)
         return self.builder.site
 
@@ -133,7 +133,7 @@ class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
     def _constant(self, tensor: Tensor) -> Tensor:
         if self.known_alias(tensor) is None:
             data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-            value = Value.of(tensor, is_known=True)
+            value = AtenValue.of(tensor, is_known=True)
             value = self._interned.setdefault((value.shape, value.dtype, value.device, data), value)
             if value not in self.constants:
                 with torch.inference_mode(False):
@@ -181,7 +181,7 @@ class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _create_result(
-        self, op: Operator, arguments: list[Any], tensor: Tensor, value: Value, *, is_active: bool
+        self, op: Operator, arguments: list[Any], tensor: Tensor, value: AtenValue, *, is_active: bool
     ) -> None:
         memory = self.create(tensor, value, is_active=is_active).memory
         if op.name == "clone":  # by which a lazy conjugate or negative is resolved for any operator
@@ -189,17 +189,17 @@ class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
         elif op.name in _FILLED and tensor.layout is torch.strided:
             self.fill(tensor, _filler(op, arguments))
 
-    def _results(self, op: Operator, arguments: list[Any], tensors: Sequence[Tensor]) -> Sequence[Value]:
+    def _results(self, op: Operator, arguments: list[Any], tensors: Sequence[Tensor]) -> Sequence[AtenValue]:
         """Append the call, in normal form if it only fills or copies."""
         builder, name = self.builder, op.name
-        results = [Value.of(tensor) for tensor in tensors]
+        results = [AtenValue.of(tensor) for tensor in tensors]
         is_detached = not torch.is_grad_enabled() and self.backward_began is None
         is_plain = tensors[0].layout is torch.strided
         if name in _FILLED and is_plain:
             return [builder.full(results[0], _filler(op, arguments))]
         if name in ("clone", "_to_copy", "copy", "fill") and is_plain:
             source = arguments[name in ("copy", "fill")]
-            if not isinstance(source, Value):
+            if not isinstance(source, AtenValue):
                 return [builder.full(results[0], source)]
             value = builder.expand(builder.convert(source, results[0]), results[0].shape)
             return [builder.detach(value) if is_detached else value]
@@ -222,7 +222,7 @@ class Recorder(Tracker, TorchDispatchMode):  # type: ignore[misc]
             if not (base.is_contiguous() and 0 <= encoded[3] < base.numel() - last):
                 self.refuse("as_strided beyond a tensor, or of one that is not contiguous", "use unfold")
         rest = tuple(tuple(x) if isinstance(x, list) else x for x in encoded[1:])
-        view = View(op, rest, tuple(result.shape), result.dtype)
+        view = ViewOp(op, rest, tuple(result.shape), result.dtype)
         self.bind(result, self._base_of_view(base).viewed(self.builder, view))
         return True
 

@@ -1,4 +1,4 @@
-"""One run of the user's code, which leaves no trace but a program that does the same."""
+"""Tracing: running the user's code once, undoing its effects, and keeping a program that does the same."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from scanengine._frontend import Origin, without_full_collections
 from scanengine.torch._errors import refusal
-from scanengine.torch._heap import Heap, entries_of, spelt, steps_of
-from scanengine.torch._ir import Call, Value
-from scanengine.torch._record.effects import Change, Freezer, Recipe
+from scanengine.torch._heap import Heap, entries_of, format_path, keys_of
+from scanengine.torch._ir import AtenCall, AtenValue
+from scanengine.torch._record.effects import Change, Recipe, RecipeWriter
 from scanengine.torch._record.functions import current_recorder, intercepting_functions
 from scanengine.torch._record.memory import Alias, Path
 from scanengine.torch._record.python_calls import PythonCalls
@@ -37,11 +37,11 @@ from scanengine.torch._record.shape_errors import shape_error
 from scanengine.torch._sites import NOWHERE
 
 
-class Input(NamedTuple):
-    value: Value
+class RecordedInput(NamedTuple):
+    value: AtenValue
     source: int | Tensor
     """A position among the heap's tensors, or one that the code found by itself, as a global."""
-    final: Value | None
+    final: AtenValue | None
     """What it holds in the end, if it is written."""
     was_active: bool
     is_tracked: bool
@@ -53,10 +53,10 @@ class Input(NamedTuple):
         return heap.tensors[self.source] if isinstance(self.source, int) else self.source
 
 
-class Output(NamedTuple):
-    """Outputs with one `memory` are views of one tensor. That of an input is its position, made negative."""
+class RecordedOutput(NamedTuple):
+    """Outputs with equal `memory` are views of one tensor. For the input at position i it is ``-1 - i``."""
 
-    value: Value
+    value: AtenValue
     path: Path
     memory: int
     is_active: bool
@@ -64,16 +64,16 @@ class Output(NamedTuple):
 
 @dataclass
 class Recording:
-    calls: list[Call]
-    inputs: list[Input]
-    constants: dict[Value, Tensor]
-    outputs: list[Output]
+    calls: list[AtenCall]
+    inputs: list[RecordedInput]
+    constants: dict[AtenValue, Tensor]
+    outputs: list[RecordedOutput]
     result: Recipe
     changes: list[Change]
     script: Script | None = None
 
     @property
-    def needed(self) -> list[Value]:
+    def needed(self) -> list[AtenValue]:
         return [*(each.value for each in self.outputs), *(each.final for each in self.inputs if each.final)]
 
 
@@ -102,7 +102,11 @@ def is_tracing() -> bool:
 
 
 def stand_in_for(tensor: Tensor, *, is_active: bool | None = None) -> Tensor:
-    """It tells an argument from a global that is the same tensor, and takes the history of any writes."""
+    """A new tensor on the same memory, to record with.
+
+    It tells an argument apart from a global that is the same tensor, and keeps autograd's record of any write
+    off the original.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         stand_in = tensor.data
         if tensor.requires_grad if is_active is None else is_active:
@@ -129,19 +133,19 @@ def record(
     refuse_hooks(heap.modules)
     owned = {id(x) for module in heap.modules for x in module._parameters.values()}
     stand_ins = [x if id(x) in owned else stand_in_for(x) for x in heap.tensors]
-    generators, strangers, variables = Generators(heap.generators), _Strangers(heap), Variables(fn)
-    with without_full_collections(), _Session(heap, stand_ins, scripted) as session:
-        with strangers:
-            result = session.run(run)
-        recording, changed = session.finish(result), session.changed_attribute()
-        has_drawn, reason = generators.have_drawn(), session.recorder.refusal
-    del result, session
+    generators, unlisted, variables = Generators(heap.generators), _UnlistedModules(heap), Variables(fn)
+    with without_full_collections(), _Sandbox(heap, stand_ins, scripted) as sandbox:
+        with unlisted:
+            result = sandbox.run(run)
+        recording, changed = sandbox.finish(result), sandbox.changed_attribute()
+        has_drawn, reason = generators.have_drawn(), sandbox.recorder.refusal
+    del result, sandbox
     generators.restore()
     if reason:
         raise reason
 
-    def blame(holds: Callable[[_Session], Any]) -> Origin:
-        with _Session(heap, stand_ins, None) as again:
+    def blame(holds: Callable[[_Sandbox], Any]) -> Origin:
+        with _Sandbox(heap, stand_ins, None) as again:
             origin = first_line_after_which(lambda: bool(holds(again)), lambda: again.run(run))
         generators.restore()
         return origin
@@ -150,18 +154,18 @@ def record(
         raise refusal_of_draw(blame(lambda _: generators.have_drawn()))
     if changed:
         way_out = "change it outside the call, or keep it in a tensor, as with register_buffer"
-        raise refusal(f"a change to {changed}", blame(_Session.changed_attribute), way_out)
+        raise refusal(f"a change to {changed}", blame(_Sandbox.changed_attribute), way_out)
     if variables.have_changed():
         what = "a new tensor in a global or a nonlocal variable, where later calls would not look"
         variables = Variables(fn)
         origin = blame(lambda _: variables.have_changed())
         raise refusal(what, origin, "return it, or keep it in an attribute of a module")
-    if not is_retry and (modules := strangers.survivors()):
+    if not is_retry and (modules := unlisted.survivors()):
         raise NewModules(modules)
     return recording
 
 
-class _Strangers:
+class _UnlistedModules:
     """Notices the modules that are called though the heap does not hold them, and undoes what they do."""
 
     def __init__(self, heap: Heap) -> None:
@@ -188,14 +192,14 @@ class _Strangers:
         return [module for reference in self._found if (module := reference()) is not None]
 
 
-class _Session:
+class _Sandbox:
     """On leaving, all that the code has changed is as it was."""
 
     def __init__(self, heap: Heap, stand_ins: Sequence[Tensor], scripted: int | None) -> None:
         self._heap, self._stand_ins, self._scripted = heap, stand_ins, scripted
         self._undo = ExitStack()
 
-    def __enter__(self) -> _Session:
+    def __enter__(self) -> _Sandbox:
         self._undo.enter_context(self._heap.holding(self._stand_ins))
         self._before = self._heap.entries()
         return self
@@ -248,17 +252,17 @@ class _Session:
             for key in {**old, **new}:
                 before, after = old.get(key), new.get(key)
                 if before is not after and plain_part(before) != plain_part(after):
-                    steps = steps_of((container.path, key, container.holds_attributes))
-                    first = next(at for at, (_, is_attribute) in enumerate(steps) if is_attribute)
-                    return f"the plain attribute `{spelt('', steps[first:])[1:]}` of a module"
+                    keys = keys_of((container.path, key, container.holds_attributes))
+                    first = next(at for at, (_, is_attribute) in enumerate(keys) if is_attribute)
+                    return f"the plain attribute `{format_path('', keys[first:])[1:]}` of a module"
         return None
 
     def finish(self, result: Any) -> Recording:
-        recorder, freezer = self.recorder, Freezer(self._heap, self._stand_ins)
+        recorder, writer = self.recorder, RecipeWriter(self._heap, self._stand_ins)
         recorder.check_random_state()
-        recipe, changes = freezer.recipe(result), list(freezer.changes(self._before))
-        outputs = list(self._outputs(list(map(recorder.checked_alias, freezer.tensors))))
-        for x in freezer.hidden:
+        recipe, changes = writer.recipe(result), list(writer.changes(self._before))
+        outputs = list(self._outputs(list(map(recorder.checked_alias, writer.tensors))))
+        for x in writer.hidden:
             recorder.builder.site = NOWHERE
             recorder.refuse(
                 f"a call that returns or leaves behind tensors inside a {type(x).__name__}",
@@ -279,17 +283,19 @@ class _Session:
             recording.script = Script.of(self._calls.events, result, outside, self._scripted or 0)
         return recording
 
-    def _outputs(self, aliases: Sequence[Alias]) -> Iterator[Output]:
+    def _outputs(self, aliases: Sequence[Alias]) -> Iterator[RecordedOutput]:
         numbers = {memory: -1 - at for at, memory in enumerate(self.recorder.externals)}
         sharers = Counter([*numbers, *(alias.memory for alias in aliases)])
         for at, alias in enumerate(aliases):
             memory, path = alias.memory, alias.path
-            if sharers[memory] > 1 and not any(isinstance(x, Value) for view in path for x in view.arguments):
-                yield Output(memory.read(), path, numbers.setdefault(memory, at), memory.is_active)
+            if sharers[memory] > 1 and not any(
+                isinstance(x, AtenValue) for view in path for x in view.arguments
+            ):
+                yield RecordedOutput(memory.read(), path, numbers.setdefault(memory, at), memory.is_active)
             else:
-                yield Output(alias.read(), (), at, memory.is_active)
+                yield RecordedOutput(alias.read(), (), at, memory.is_active)
 
-    def _inputs(self) -> Iterator[Input]:
+    def _inputs(self) -> Iterator[RecordedInput]:
         positions = {id(stand_in): at for at, stand_in in enumerate(self._stand_ins)}
         for memory, external in self.recorder.externals.items():
             tensor, final = external.tensor, None if external.backup is None else memory.read()
@@ -300,7 +306,7 @@ class _Session:
                 )
             source = positions.get(id(tensor), tensor)
             is_tracked = tensor.grad_fn is not None
-            yield Input(
+            yield RecordedInput(
                 external.value,
                 source,
                 final,

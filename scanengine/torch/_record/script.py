@@ -18,13 +18,11 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
-from scanengine.torch._heap import tuple_like
+from scanengine.torch._heap import PLAIN, tuple_like
 from scanengine.torch._modes import GRAD_ONLY, CallModes, call_modes
 from scanengine.torch._record.python_calls import Event, is_metadata
 
-_PLAIN = frozenset(
-    [type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
-)
+_PLAIN = PLAIN | {type(...), torch.layout, torch.memory_format}
 is_following = ContextVar("following", default=False)
 
 
@@ -66,7 +64,7 @@ def _kind(x: Tensor) -> tuple[Any, ...]:
 def _pattern(x: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
     if isinstance(x, Tensor):
         return of_tensor(x)
-    if type(x) in _PLAIN or isinstance(x, float | torch.Size):
+    if type(x) in _PLAIN or isinstance(x, float):
         return x
     if isinstance(x, tuple | list):
         return tuple_like(type(x), [_pattern(item, of_tensor) for item in x])

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import scanengine as se
 from scanengine._frontend import Code, ShapeIndexError, report
-from scanengine.torch._sites import Site, steps_after
+from scanengine.torch._sites import CallSite, iterations_after
 
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|out of (range|bounds)|must be a (\dD|matrix)|\d-?D\b", re.I)
 _PRODUCTS = {"matmul", "rmatmul", "mm", "mv", "dot", "bmm", "linear", "addmm", "baddbmm", "einsum"}
@@ -24,7 +24,7 @@ _CODES = {
 }
 
 
-def shape_error(error: Exception, func: Any, args: Any, history: Sequence[Site]) -> se.ShapeError | None:
+def shape_error(error: Exception, func: Any, args: Any, history: Sequence[CallSite]) -> se.ShapeError | None:
     """For `error`, which the last call of `history` raised. None if it is about something else."""
     text = str(error).partition("\n")[0]
     if not (isinstance(error, RuntimeError | IndexError | ValueError) and _ABOUT_SHAPES.search(text)):
@@ -39,7 +39,7 @@ def shape_error(error: Exception, func: Any, args: Any, history: Sequence[Site])
     shown = list(map(str, dict.fromkeys(shapes) if len(shapes) > 3 else shapes))
     listed = (" x " if name in _PRODUCTS else " and ").join(shown)
     what = "an index is out of range" if is_index else "dimension mismatch"
-    origin, steps = history[-1].origin, steps_after(history)
+    origin, steps = history[-1].origin, iterations_after(history)
     loops = [(step.number, step.loop.resolve()) for step in steps]
     where = [
         f"step {number} in the loop at {os.path.basename(at.filename)}:{at.line}" for number, at in loops

@@ -44,7 +44,7 @@ _ATTRIBUTES = frozenset(
 _OF_ANY_NAMED_TUPLE = {*vars(collections.namedtuple("Any", ())), "__annotations__", "__orig_bases__"}
 
 
-class Assumptions(NamedTuple):
+class AttributeGuards(NamedTuple):
     """The attributes of PyTorch and `math` that a step may read. A program can patch them."""
 
     owners: tuple[Any, ...]
@@ -67,7 +67,7 @@ class _Names(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _names_in(code: CodeType) -> _Names | None:
+def _names_read_by(code: CodeType) -> _Names | None:
     """Those that `code` and the code inside it read. None if it assigns or imports one."""
     found: dict[str, list[str]] = {"LOAD_GLOBAL": [], "LOAD_ATTR": [], "LOAD_METHOD": []}
     pending = [code]
@@ -82,20 +82,20 @@ def _names_in(code: CodeType) -> _Names | None:
     return _Names(tuple(dict.fromkeys(found["LOAD_GLOBAL"])), attributes)
 
 
-class Snapshot:
+class StepSnapshot:
     """All that a function can read. Those with equal keys list their tensors in corresponding order."""
 
     def __init__(self, root: Any) -> None:
         self.tensors: list[Tensor] = []
         self._codes: list[CodeType] = []
         self._others: list[Any] = []
-        """The modules, built-in functions and classes, which `assumptions` has yet to judge."""
+        """The modules, built-in functions and classes, which `guards` has yet to judge."""
         self.key: Hashable = tuple(self._walk(root))
 
     @staticmethod
-    def of(root: Any) -> Snapshot | None:
+    def of(root: Any) -> StepSnapshot | None:
         try:
-            return Snapshot(root)
+            return StepSnapshot(root)
         except (_Opaque, KeyError, ValueError):  # the last two for a variable that is not bound
             return None
 
@@ -137,30 +137,30 @@ class Snapshot:
         raise _Opaque
 
     def _read_by(self, function: FunctionType) -> list[Any]:
-        if function.__dict__ or (names := _names_in(function.__code__)) is None:
+        if function.__dict__ or (names := _names_read_by(function.__code__)) is None:
             raise _Opaque
         self._codes.append(function.__code__)
-        scope = function.__globals__
+        scope, builtins = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
         return [
             function.__defaults__,
             function.__kwdefaults__,
             *[cell.cell_contents for cell in function.__closure__ or ()],
-            *[scope[name] if name in scope else function.__builtins__[name] for name in names.globals],
+            *[scope[name] if name in scope else builtins[name] for name in names.globals],
         ]
 
-    def is_unchanged_in(self, later: Snapshot | None) -> bool:
+    def is_unchanged_in(self, later: StepSnapshot | None) -> bool:
         return (
             later is not None
             and later.key == self.key
             and all(map(operator.is_, later.tensors, self.tensors))
         )
 
-    def assumptions(self, operations: Sequence[Any]) -> Assumptions | None:
+    def guards(self, operations: Sequence[Any]) -> AttributeGuards | None:
         """None unless the step, which called these `operations`, can read nothing beyond the snapshot."""
         records = [x for x in self._others if _is_plain_named_tuple(x)]
         if not all(id(x) in _TRUSTED or x in records or x in operations for x in self._others):
             return None
-        read = {name for code in self._codes if (each := _names_in(code)) for name in each.attributes}
+        read = {name for code in self._codes if (each := _names_read_by(code)) for name in each.attributes}
         modules = [x for x in _MODULES if x in self._others or x.__name__.rpartition(".")[2] in read]
         found = [(x, name) for name in read for x in modules if name in vars(x)]
         found += [(Tensor, name) for name in read if hasattr(Tensor, name)]
@@ -170,7 +170,7 @@ class Snapshot:
         if not (read <= _ATTRIBUTES | fields | called and all(map(_is_unpatched, values))):
             return None
         owners, names = tuple(x for x, _ in found), tuple(name for _, name in found)
-        return Assumptions(owners, names, values, [*self._codes, *self._others])
+        return AttributeGuards(owners, names, values, [*self._codes, *self._others])
 
 
 def _is_unpatched(x: Any) -> bool:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from scanengine.torch._errors import CompileError, refusal
-from scanengine.torch._ir import Builder, Value
-from scanengine.torch._record.memory import Alias, Memory
+from scanengine.torch._ir import AtenBuilder, AtenValue
+from scanengine.torch._record.memory import Alias, TensorMemory
 
 FOREIGN = "make that code an operator with torch.library.custom_op, and call it outside the loop"
 
@@ -29,8 +29,8 @@ class External:
     """A tensor that was there before the recording."""
 
     tensor: Tensor
-    value: Value
-    memory: Memory
+    value: AtenValue
+    memory: TensorMemory
     was_active: bool
     backup: Tensor | None = None
     """Its elements, once something writes to it."""
@@ -46,14 +46,14 @@ class Tracker:
 
     def __init__(self) -> None:
         super().__init__()
-        self.builder = Builder()
-        self.externals: dict[Memory, External] = {}
+        self.builder = AtenBuilder()
+        self.externals: dict[TensorMemory, External] = {}
         self.refusal: CompileError | None = None
         self.backward_began: int | None = None
         """While a `torch.autograd.Function`'s backward runs, the number of calls before it."""
         self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
-        self._storages: dict[int, tuple[weakref.ref[Any], Memory]] = {}
-        self._filled: weakref.WeakKeyDictionary[Memory, Any] = weakref.WeakKeyDictionary()
+        self._storages: dict[int, tuple[weakref.ref[Any], TensorMemory]] = {}
+        self._filled: weakref.WeakKeyDictionary[TensorMemory, Any] = weakref.WeakKeyDictionary()
         """The number in each new tensor that nothing has read yet."""
 
     def refuse(self, what: str, way_out: str) -> None:
@@ -69,15 +69,15 @@ class Tracker:
     def alias(self, tensor: Tensor) -> Alias:
         return self.known_alias(tensor) or self._adopt(tensor)
 
-    def create(self, tensor: Tensor, value: Value, *, is_active: bool = False) -> Alias:
+    def create(self, tensor: Tensor, value: AtenValue, *, is_active: bool = False) -> Alias:
         """`tensor` has memory of its own, which holds `value`."""
-        self.bind(tensor, alias := Alias(Memory(self.builder, value, is_active=is_active)))
+        self.bind(tensor, alias := Alias(TensorMemory(self.builder, value, is_active=is_active)))
         if tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
             self._storages[id(storage)] = weakref.ref(storage), alias.memory
         return alias
 
-    def _memory_under(self, tensor: Tensor) -> Memory | None:
+    def _memory_under(self, tensor: Tensor) -> TensorMemory | None:
         storage = tensor.untyped_storage() if tensor.layout is torch.strided else None
         found = self._storages.get(id(storage))
         return found[1] if found and found[0]() is storage else None
@@ -85,7 +85,7 @@ class Tracker:
     def _adopt(self, tensor: Tensor) -> Alias:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_nested:
             self.refuse(f"a tensor of the class {type(tensor).__name__}", "pass plain tensors")
-        value, sibling = Value.of(tensor), self._memory_under(tensor)
+        value, sibling = AtenValue.of(tensor), self._memory_under(tensor)
         value.is_parameter = isinstance(tensor, torch.nn.Parameter)
         alias = self.create(tensor, value, is_active=tensor.requires_grad)
         alias.memory.born = -1
@@ -101,14 +101,14 @@ class Tracker:
             )
         return alias
 
-    def read(self, tensor: Tensor) -> Value:
+    def read(self, tensor: Tensor) -> AtenValue:
         alias = self.checked_alias(tensor)
         if (number := self._filled.pop(alias.memory, None)) is not None and not alias.memory.writes:
             self._check_filled(tensor, number)
         return alias.read()
 
     def fill(self, tensor: Tensor, number: Any) -> None:
-        """Note what a new tensor holds. Foreign code, which no mode sees, mostly writes into such a one."""
+        """Note the number that fills a new tensor, to detect a write by foreign code, which no mode sees."""
         if number == number and not tensor.is_meta:
             self._filled[self.alias(tensor).memory] = number
             tensor.fill_(number)
@@ -119,7 +119,7 @@ class Tracker:
                 self.refuse("a tensor that was written behind PyTorch's back, as by a C extension", FOREIGN)
 
     def checked_alias(self, tensor: Tensor) -> Alias:
-        """Autograd has the last word on what has a gradient, since it sees what no operator shows."""
+        """The alias, corrected by `requires_grad`: autograd sees changes that reach no operator."""
         alias = self.alias(tensor)
         if tensor.requires_grad == alias.memory.is_active or self.builder.is_nested:
             return alias
@@ -161,7 +161,7 @@ class Tracker:
     def _refuse_shared_write(self) -> None:
         self.refuse("a write to a tensor that shares its memory with another", "pass a clone of one of them")
 
-    def write(self, tensor: Tensor, value: Value, *, is_active: bool) -> None:
+    def write(self, tensor: Tensor, value: AtenValue, *, is_active: bool) -> None:
         alias = self.alias(tensor)
         memory = alias.memory
         if not all(view.is_writable for view in (*memory.path, *alias.path)):
@@ -172,7 +172,7 @@ class Tracker:
         else:
             memory.overwrite(alias.path, value)
 
-    def _resized(self, tensor: Tensor, value: Value, old_count: int) -> None:
+    def _resized(self, tensor: Tensor, value: AtenValue, old_count: int) -> None:
         """An empty tensor may grow, as it does when it is given for `out`."""
         if old_count or self.alias(tensor).memory.root in self.externals:
             self.refuse("a change of a tensor's size or memory in place", "make a new tensor")

@@ -18,10 +18,10 @@ from scanengine.torch._ir import (
     RESHAPE,
     SELECT,
     SLICE,
-    Builder,
+    AtenBuilder,
+    AtenValue,
     Operator,
     Shape,
-    Value,
     aten,
     operator_of,
 )
@@ -36,19 +36,19 @@ KNOWN_VIEWS = frozenset(
 )
 
 
-class View(NamedTuple):
+class ViewOp(NamedTuple):
     op: Operator
     arguments: tuple[Any, ...]
-    """Those after the base."""
+    """The operator's arguments after the base tensor."""
     shape: Shape
     dtype: torch.dtype
 
-    def read(self, builder: Builder, base: Value) -> Value:
-        return builder.value(self.op, (base, *self.arguments), Value(self.shape, self.dtype, base.device))
+    def read(self, builder: AtenBuilder, base: AtenValue) -> AtenValue:
+        return builder.value(self.op, (base, *self.arguments), AtenValue(self.shape, self.dtype, base.device))
 
     @property
-    def band(self) -> tuple[int, range] | None:
-        """The axis and the positions on it, if it takes some adjacent ones that are known."""
+    def interval(self) -> tuple[int, range] | None:
+        """The axis and the range of positions on it, if the view is a constant row or a dense slice."""
         if self.op is NARROW:
             dim, start, length = self.arguments
             return dim, range(start, start + length)
@@ -60,7 +60,7 @@ class View(NamedTuple):
     def is_writable(self) -> bool:
         return self.op in (SELECT, NARROW, SLICE, PERMUTE, RESHAPE, _DIAGONAL)
 
-    def written(self, builder: Builder, base: Value, part: Value) -> Value:
+    def written(self, builder: AtenBuilder, base: AtenValue, part: AtenValue) -> AtenValue:
         """`base`, with `part` where this view lies."""
         op, arguments = self.op, self.arguments
         if op is PERMUTE:
@@ -76,11 +76,11 @@ class View(NamedTuple):
 
 def views_of(
     op: Operator, arguments: Sequence[Any], base: Shape, results: Sequence[Tensor]
-) -> list[View | None]:
+) -> list[ViewOp | None]:
     """How each of `results` lies in its base, for one of `KNOWN_VIEWS`. None where it is all of it."""
     forms = _normal_forms(op.name, arguments[1:], base, [tuple(y.shape) for y in results])
     return [
-        form and View(form[0], form[1:], tuple(y.shape), y.dtype)
+        form and ViewOp(form[0], form[1:], tuple(y.shape), y.dtype)
         for form, y in zip(forms, results, strict=True)
     ]
 

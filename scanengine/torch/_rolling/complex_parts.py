@@ -1,7 +1,7 @@
 """Complex numbers, which the engine lacks, as their real and imaginary parts.
 
-PyTorch's gradient by a complex number is that by its real part, plus i times that by its imaginary part. So
-it needs no rule here.
+PyTorch defines the gradient for a complex number as that of its real part plus i times that of its imaginary
+part, so gradients need no rule here.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from scanengine.torch._ir import RESHAPE, Builder, Call, Value, aten, free_values, operator_of
+from scanengine.torch._ir import RESHAPE, AtenBuilder, AtenCall, AtenValue, aten, free_values, operator_of
 from scanengine.torch._rolling.runs import LEAST_TRIPS
 
 Parts = tuple[Any, Any]
@@ -29,12 +29,12 @@ _PRODUCTS = {
 }
 
 
-def split_complex(calls: Sequence[Call], needed: Collection[Value]) -> list[Call]:
+def split_complex(calls: Sequence[AtenCall], needed: Collection[AtenValue]) -> list[AtenCall]:
     """A complex value is put together again only for a call that has no rule here, or for the caller."""
     repeats = Counter(call.token for call in calls if _has_complex(call))
     if max(repeats.values(), default=0) < LEAST_TRIPS:
         return list(calls)
-    splitter = _Splitter(calls[0].site)
+    splitter = _ComplexSplitter(calls[0].site)
     for x in free_values(calls):
         splitter.split(x)
     for call in calls:
@@ -43,32 +43,32 @@ def split_complex(calls: Sequence[Call], needed: Collection[Value]) -> list[Call
     return splitter.statements
 
 
-def _has_complex(call: Call) -> bool:
+def _has_complex(call: AtenCall) -> bool:
     return any(x.dtype.is_complex for x in (*call.operands, *call.results))
 
 
-class _Splitter(Builder):
+class _ComplexSplitter(AtenBuilder):
     def __init__(self, site: Any) -> None:
         super().__init__(site)
-        self._parts: dict[Value, Parts] = {}
-        self._apart: set[Value] = set()
-        self._real: Value
+        self._parts: dict[AtenValue, Parts] = {}
+        self._apart: set[AtenValue] = set()
+        self._real: AtenValue
         """The type of a part of the present call's result."""
 
-    def split(self, x: Value) -> None:
+    def split(self, x: AtenValue) -> None:
         if x.dtype.is_complex:
             real, imaginary = (
                 self.value(operator_of(op.default), [x], _part(x)) for op in (aten.real, aten.imag)
             )
             self._parts[x] = real, imaginary
 
-    def join(self, values: Collection[Value]) -> None:
+    def join(self, values: Collection[AtenValue]) -> None:
         for x in values:
             if x in self._apart:
                 self._apart.remove(x)
                 self.emit(operator_of(aten.complex.default), self._parts[x], x)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: AtenCall) -> None:
         self.site, self.is_nested = call.site, call.is_nested
         self._real = _part(call.results[0])
         is_simple = _has_complex(call) and len(call.results) == 1 and not call.is_nested
@@ -88,7 +88,7 @@ class _Splitter(Builder):
         else:
             self.emit(RESHAPE, (parts[0], result.shape), result)
 
-    def _lowered(self, call: Call, args: list[Any], keywords: dict[str, Any]) -> Parts | None:
+    def _lowered(self, call: AtenCall, args: list[Any], keywords: dict[str, Any]) -> Parts | None:
         name = call.op.name
         if name in _LINEAR and keywords.get("dtype") is None:
             return self._linear(call, 0), self._linear(call, 1)
@@ -101,19 +101,19 @@ class _Splitter(Builder):
         return rule(*args) if rule and not keywords.get("rounding_mode") else None
 
     def _of(self, x: Any) -> Parts:
-        if not isinstance(x, Value):
+        if not isinstance(x, AtenValue):
             return (x.real, x.imag) if isinstance(x, complex) else (x, None)
         real, imaginary = self._parts.get(x, (x, None))
         return self.convert(real, self._real), imaginary and self.convert(imaginary, self._real)
 
-    def _whole(self, x: Any) -> Value:
+    def _whole(self, x: Any) -> AtenValue:
         shape = self._real.shape
-        return self.expand(x, shape) if isinstance(x, Value) else self.full(self._real, x or 0)
+        return self.expand(x, shape) if isinstance(x, AtenValue) else self.full(self._real, x or 0)
 
-    def _apply(self, overload: Any, *args: Any) -> Value:
+    def _apply(self, overload: Any, *args: Any) -> AtenValue:
         """A pointwise operator."""
-        shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, Value)))
-        first = args[0] if isinstance(args[0], Value) else self.full(self._real.like(()), args[0])
+        shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, AtenValue)))
+        first = args[0] if isinstance(args[0], AtenValue) else self.full(self._real.like(()), args[0])
         return self.value(operator_of(overload), (first, *args[1:]), self._real.like(shape))
 
     def _sum(self, a: Any, b: Any, name: str = "add") -> Any:
@@ -121,15 +121,15 @@ class _Splitter(Builder):
             return b if a is None else a
         return self._apply(getattr(aten, name).Tensor, 0 if a is None else a, b)
 
-    def _linear(self, call: Call, which: int) -> Value:
-        def part(x: Value) -> Value:
+    def _linear(self, call: AtenCall, which: int) -> AtenValue:
+        def part(x: AtenValue) -> AtenValue:
             is_data = x.dtype.is_complex or call.op.name in ("stack", "cat")
             return (self._of(x)[which] or self.full(self._real.like(x.shape), 0)) if is_data else x
 
         return self.value(call.op, call.arguments(map(part, call.operands)), self._real.like())
 
     def _product(self, overload: Any, x: Parts, y: Parts) -> Parts:
-        def times(a: Any, b: Any) -> Value | None:
+        def times(a: Any, b: Any) -> AtenValue | None:
             if a is None or b is None:
                 return None
             if overload is aten.mul.Tensor:
@@ -142,31 +142,31 @@ class _Splitter(Builder):
     def _rule_full(self, shape: Any, number: Any) -> Parts:
         return self._of(number)
 
-    def _rule_to_copy(self, x: Value) -> Parts:
+    def _rule_to_copy(self, x: AtenValue) -> Parts:
         return self._of(x)
 
-    def _rule_complex(self, real: Value, imaginary: Value) -> Parts:
+    def _rule_complex(self, real: AtenValue, imaginary: AtenValue) -> Parts:
         return real, imaginary
 
-    def _rule_view_as_complex(self, x: Value) -> Parts:
+    def _rule_view_as_complex(self, x: AtenValue) -> Parts:
         return self.select(x, len(x.shape) - 1, 0), self.select(x, len(x.shape) - 1, 1)
 
-    def _rule_view_as_real(self, x: Value) -> Parts:
+    def _rule_view_as_real(self, x: AtenValue) -> Parts:
         return self.stack(self._of(x), len(x.shape)), None
 
     def _rule_conj(self, x: Any) -> Parts:
         real, imaginary = self._of(x)
         return real, self._sum(None, imaginary, "sub")
 
-    def _rule_polar(self, radius: Value, angle: Value) -> Parts:
+    def _rule_polar(self, radius: AtenValue, angle: AtenValue) -> Parts:
         turn = self._apply(aten.cos.default, angle), self._apply(aten.sin.default, angle)
         return self._product(aten.mul.Tensor, turn, (radius, None))
 
-    def _rule_exp(self, x: Value) -> Parts:
+    def _rule_exp(self, x: AtenValue) -> Parts:
         real, imaginary = self._of(x)
         return self._rule_polar(self._apply(aten.exp.default, real), imaginary)
 
-    def _rule_abs(self, x: Value) -> Parts:
+    def _rule_abs(self, x: AtenValue) -> Parts:
         norm = operator_of(aten.linalg_vector_norm.default)
         return self.value(norm, (self.stack(self._of(x)), 2, [0]), self._real.like()), None
 
@@ -178,5 +178,5 @@ class _Splitter(Builder):
         return self._apply(aten.div.Tensor, a, c), b if b is None else self._apply(aten.div.Tensor, b, c)
 
 
-def _part(x: Value) -> Value:
-    return Value(x.shape, x.dtype.to_real() if x.dtype.is_complex else x.dtype, x.device)
+def _part(x: AtenValue) -> AtenValue:
+    return AtenValue(x.shape, x.dtype.to_real() if x.dtype.is_complex else x.dtype, x.device)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch._decomp import decomposition_table
 
-from scanengine.torch._ir import RESHAPE, Builder, Call, aten, live_statements
+from scanengine.torch._ir import RESHAPE, AtenBuilder, AtenCall, aten, live_statements
 from scanengine.torch._record.recorder import Recorder, tensors_in
 
 _NAMES = """
@@ -25,14 +25,14 @@ DECOMPOSED = frozenset(_NAMES.split())
 """A decomposition may differ from its operator in the gradient at a kink. These are tested not to."""
 
 
-def decomposed(calls: Sequence[Call]) -> list[Call]:
-    result: list[Call] = []
+def decomposed(calls: Sequence[AtenCall]) -> list[AtenCall]:
+    result: list[AtenCall] = []
     for call in calls:
         result += (call.op.name in DECOMPOSED and _decomposition(call)) or [call]
     return result
 
 
-def _decomposition(call: Call) -> list[Call] | None:
+def _decomposition(call: AtenCall) -> list[AtenCall] | None:
     """Record it on zeros, if its shapes and numbers are the same at every step."""
     overload = getattr(getattr(aten, call.op.name), call.op.overload, None)
     has_fixed_numbers = all(isinstance(x, int | float) for x in call.numbers)
@@ -57,7 +57,7 @@ def _decomposition(call: Call) -> list[Call] | None:
         builder.emit(RESHAPE, (builder.detach(value) if call.is_detached else value, result.shape), result)
     if recorder.refusal or any(x.numel() != 1 for x in recorder.constants.values()):
         return None
-    constants = Builder(call.site)
+    constants = AtenBuilder(call.site)
     for value, tensor in recorder.constants.items():
         constants.define(value, constants.full(value, tensor.item()))
     calls = live_statements([*constants.statements, *builder.statements], call.results)

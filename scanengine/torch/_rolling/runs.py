@@ -1,6 +1,6 @@
 """Finding, in a list of calls, the runs of iterations that are equal up to their numbers and their data.
 
-Calls are compared by their tokens, which gives the stretches that repeat. Within a stretch, a run lasts for
+Calls are compared by their tokens, which gives the periodic repeats. Within a repeat, a run lasts for
 as long as each operand comes from the same kind of place at every iteration.
 """
 
@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scanengine.torch._ir import Call, Value
+from scanengine.torch._ir import AtenCall, AtenValue
 
 LEAST_TRIPS = 3
 _MAX_PERIODS = 32
 _MAX_CUTS = 256
 _MAX_RUNS = 3
-"""A stretch that falls into more is tried with a longer period."""
+"""A repeat that splits into more runs is tried with a longer period."""
 _MULTIPLES = range(2, 9)
 
 
@@ -33,7 +33,7 @@ class Run(NamedTuple):
         return self.start + self.period * self.trips
 
 
-class Stretch(NamedTuple):
+class Repeat(NamedTuple):
     start: int
     end: int
     period: int
@@ -44,12 +44,12 @@ class Stretch(NamedTuple):
 
 
 class RunFinder:
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[AtenCall]) -> None:
         self.calls = calls
         self.places = {x: (at, out) for at, call in enumerate(calls) for out, x in enumerate(call.results)}
         """Which call makes each value, and as which of its results."""
 
-    def stretches(self) -> list[Stretch]:
+    def repeats(self) -> list[Repeat]:
         """The longest first, so that an outer loop comes before those inside it."""
         numbers: dict[object, int] = {}
         tokens = [numbers.setdefault(call.token, len(numbers)) for call in self.calls]
@@ -61,48 +61,48 @@ class RunFinder:
             last[token] = at
         periods = [period for period, _ in weights.most_common() if LEAST_TRIPS * period <= len(tokens)]
         periods = sorted({*periods[:_MAX_PERIODS], *sorted(periods)[:_MAX_PERIODS]})
-        found = [each for period in periods for each in _repeats(np.array(tokens), period)]
+        found = [each for period in periods for each in _repeats_with(np.array(tokens), period)]
         return sorted(found, key=lambda each: (-each.covered, each.period))
 
-    def runs_in(self, stretch: Stretch) -> list[Run]:
-        runs = list(self._runs(stretch, self._first_boundary(stretch)))
-        if _is_whole(runs, stretch):
+    def runs_in(self, repeat: Repeat) -> list[Run]:
+        runs = list(self._runs(repeat, self._first_boundary(repeat)))
+        if _is_whole(runs, repeat):
             return runs
         spacings = Counter(b.start - a.start for a, b in itertools.pairwise(runs)).most_common(1)
-        periods = (*(each for each, _ in spacings), *(n * stretch.period for n in _MULTIPLES))
-        longer = [stretch._replace(period=period) for period in periods]
+        periods = (*(each for each, _ in spacings), *(n * repeat.period for n in _MULTIPLES))
+        longer = [repeat._replace(period=period) for period in periods]
         others = itertools.chain(
-            (self._runs(stretch, start) for start in itertools.islice(self._other_boundaries(stretch), 1)),
+            (self._runs(repeat, start) for start in itertools.islice(self._other_boundaries(repeat), 1)),
             (self._runs(each, self._first_boundary(each)) for each in longer),
         )
-        return next((other for other in map(list, others) if _is_whole(other, stretch)), runs)
+        return next((other for other in map(list, others) if _is_whole(other, repeat)), runs)
 
-    def _runs(self, stretch: Stretch, start: int | None) -> Iterator[Run]:
-        period = stretch.period
-        while start is not None and (most := (stretch.end - start) // period) >= LEAST_TRIPS:
+    def _runs(self, repeat: Repeat, start: int | None) -> Iterator[Run]:
+        period = repeat.period
+        while start is not None and (most := (repeat.end - start) // period) >= LEAST_TRIPS:
             trips = next((n for n in range(1, most) if not self._continues(start, period, n)), most)
             if trips >= LEAST_TRIPS:
                 yield Run(start, period, trips)
             start += period * (trips if trips >= LEAST_TRIPS else 1)
 
-    def _cuts(self, stretch: Stretch) -> list[int]:
+    def _cuts(self, repeat: Repeat) -> list[int]:
         """Where the first iteration may begin."""
-        start, end, period = stretch
+        start, end, period = repeat
         positions = range(start, start + period) if end - start >= LEAST_TRIPS * period else ()
         return [at for at in positions if not self.calls[at + period - 1].is_nested]
 
-    def _other_boundaries(self, stretch: Stretch) -> Iterator[int]:
-        """A value whose shape changes may cross the user's own boundary, on its way into a buffer."""
-        period, trips = stretch.period, stretch.covered // stretch.period
+    def _other_boundaries(self, repeat: Repeat) -> Iterator[int]:
+        """Other starts for an iteration, in case a value of changing shape crosses the user's boundary."""
+        period, trips = repeat.period, repeat.covered // repeat.period
         middle = max(trips - LEAST_TRIPS - 1, 0) // 2 * period
-        for cut in self._cuts(stretch)[:_MAX_CUTS] if trips > LEAST_TRIPS else ():
+        for cut in self._cuts(repeat)[:_MAX_CUTS] if trips > LEAST_TRIPS else ():
             if all(self._continues(cut + middle, period, trip) for trip in range(1, LEAST_TRIPS)):
                 yield cut
 
-    def _first_boundary(self, stretch: Stretch) -> int | None:
+    def _first_boundary(self, repeat: Repeat) -> int | None:
         """Where an iteration of the user's loop begins: at its earliest line, coming from its latest."""
-        calls, (start, end, period) = self.calls, stretch
-        cuts = self._cuts(stretch)
+        calls, (start, end, period) = self.calls, repeat
+        cuts = self._cuts(repeat)
         if not cuts or (cuts[0] == start and (end - start) % period == 0):
             return cuts[0] if cuts else None
         earliest = min(calls[at].site.offsets for at in cuts)
@@ -132,23 +132,23 @@ class RunFinder:
         return True
 
 
-def _are_alike(a: Value, b: Value) -> bool:
+def _are_alike(a: AtenValue, b: AtenValue) -> bool:
     return a.shape == b.shape and None not in a.shape
 
 
-def _is_sequence_or_invariant(older: Value | None, old: Value, new: Value) -> bool:
+def _is_sequence_or_invariant(older: AtenValue | None, old: AtenValue, new: AtenValue) -> bool:
     if new is not old and (new.is_parameter or old.is_parameter or not _are_alike(new, old)):
         return False  # a loop over layers is no recurrence
     return older is None or (new is old) == (old is older) or (new.is_known and old.is_known)
 
 
-def _repeats(tokens: np.ndarray, period: int) -> Iterator[Stretch]:
+def _repeats_with(tokens: np.ndarray, period: int) -> Iterator[Repeat]:
     edges = np.flatnonzero(np.diff(tokens[period:] == tokens[:-period], prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
         if end + period - start >= LEAST_TRIPS * period:
-            yield Stretch(start, end + period, period)
+            yield Repeat(start, end + period, period)
 
 
-def _is_whole(runs: Sequence[Run], stretch: Stretch) -> bool:
+def _is_whole(runs: Sequence[Run], repeat: Repeat) -> bool:
     covered = sum(run.end - run.start for run in runs)
-    return len(runs) <= _MAX_RUNS and 2 * covered >= stretch.end - stretch.start
+    return len(runs) <= _MAX_RUNS and 2 * covered >= repeat.end - repeat.start

@@ -21,13 +21,13 @@ from scanengine.torch._ir import (
     PERMUTE,
     RESHAPE,
     SELECT,
-    Builder,
-    Call,
-    Loop,
+    AtenBuilder,
+    AtenCall,
+    AtenLoop,
+    AtenValue,
     Rows,
     Shape,
     Statement,
-    Value,
     live_statements,
     resized,
 )
@@ -53,58 +53,60 @@ class _Time(NamedTuple):
 
 
 class _Link(NamedTuple):
-    call: Call
-    operand: Value
+    call: AtenCall
+    operand: AtenValue
     in_operand: _Time
     in_result: _Time
 
 
-def sink_into_loops(statements: Sequence[Statement], needed: Collection[Value]) -> list[Statement]:
+def sink_into_loops(statements: Sequence[Statement], needed: Collection[AtenValue]) -> list[Statement]:
     result = live_statements(list(_last_rows_as_finals(statements)), needed)
-    for loop in [each for each in result if isinstance(each, Loop)]:
+    for loop in [each for each in result if isinstance(each, AtenLoop)]:
         result = live_statements(_Sinking(result, needed, loop).statements(), needed)
     return result
 
 
 def _last_rows_as_finals(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """So that to return the last state as well is no reason to keep them all."""
-    finals: dict[tuple[Value, int, int], Value] = {}
+    """Read the last row of a stacked state from the carry, so that this read does not keep the stack live."""
+    finals: dict[tuple[AtenValue, int, int], AtenValue] = {}
     for each in statements:
-        if isinstance(each, Loop):
+        if isinstance(each, AtenLoop):
             pairs = itertools.product(each.outputs, each.carries)
             finals |= {(y.whole, 0, each.trips - 1): carry.final for y, carry in pairs if carry.next is y.row}
         elif each.op is SELECT and (final := finals.get(tuple(each.arguments()))):
-            each = Call.of(RESHAPE, (final, final.shape), each.results, each.site)
+            each = AtenCall.of(RESHAPE, (final, final.shape), each.results, each.site)
         yield each
 
 
-def _size(x: Value) -> int:
+def _size(x: AtenValue) -> int:
     return int(math.prod(x.shape))
 
 
 def _is_pointwise(call: Statement | None) -> bool:
-    if not isinstance(call, Call) or len(call.results) != 1 or call.is_nested or why_unsupported(call):
+    if not isinstance(call, AtenCall) or len(call.results) != 1 or call.is_nested or why_unsupported(call):
         return False
     is_tagged = torch.Tag.pointwise in getattr(call.op.run, "tags", ())
     return call.op is EXPAND or (is_tagged and not call.op.is_random)
 
 
 class _Sinking:
-    def __init__(self, statements: Sequence[Statement], needed: Collection[Value], loop: Loop) -> None:
+    def __init__(
+        self, statements: Sequence[Statement], needed: Collection[AtenValue], loop: AtenLoop
+    ) -> None:
         self._statements, self._loop = statements, loop
         self._makers = {x: each for each in statements for x in each.results}
-        self._readers: defaultdict[Value, list[Statement | None]] = defaultdict(list)
+        self._readers: defaultdict[AtenValue, list[Statement | None]] = defaultdict(list)
         for x in needed:
             self._readers[x].append(None)
         for each in statements:
             for x in dict.fromkeys(each.operands):
                 self._readers[x].append(each)
-        self._step, self._after = Builder(loop.site), Builder(loop.site)
+        self._step, self._after = AtenBuilder(loop.site), AtenBuilder(loop.site)
 
     def statements(self) -> list[Statement]:
         loop = self._loop
         for call in loop.body:
-            if not (isinstance(call, Call) and self._sink_producers(call)):
+            if not (isinstance(call, AtenCall) and self._sink_producers(call)):
                 self._step.statements.append(call)
         later = self._dependents(loop.results)
         moved = {maker for rows in list(loop.outputs) if (maker := self._sink_consumers(rows, later))}
@@ -124,19 +126,19 @@ class _Sinking:
         ]
         return result
 
-    def _needed(self) -> list[Value]:
+    def _needed(self) -> list[AtenValue]:
         return [x for x, readers in self._readers.items() if None in readers]
 
-    def _dependents(self, values: Sequence[Value]) -> set[Value]:
-        """What cannot be had before the loop."""
+    def _dependents(self, values: Sequence[AtenValue]) -> set[AtenValue]:
+        """`values`, and all else that cannot be computed before the loop."""
         found, at = set(values), self._statements.index(self._loop)
         for each in self._statements[at + 1 :]:
-            if isinstance(each, Loop) or each.op.is_random or not found.isdisjoint(each.operands):
+            if isinstance(each, AtenLoop) or each.op.is_random or not found.isdisjoint(each.operands):
                 found.update(each.results)
         return found
 
-    def _copy(self, call: Call, operands: Sequence[Value], shape: Shape) -> Value:
-        """`call` on rows."""
+    def _copy(self, call: AtenCall, operands: Sequence[AtenValue], shape: Shape) -> AtenValue:
+        """Emit `call` in the step, on one row of each operand."""
         self._step.site = call.site
         if call.op in (EXPAND, RESHAPE):
             return (self._step.expand if call.op is EXPAND else self._step.reshape)(operands[0], shape)
@@ -145,7 +147,7 @@ class _Sinking:
         )
         return self._step.statements[-1].results[0]  # type: ignore[no-any-return]
 
-    def _row(self, x: Value, rank: int, time: _Time, index: Any) -> Value:
+    def _row(self, x: AtenValue, rank: int, time: _Time, index: Any) -> AtenValue:
         """The step's part of an operand that broadcasts to `rank` axes, with a 1 in place of the steps."""
         axis, step = time.axis - rank + len(x.shape), self._step
         if axis < 0 or x.shape[axis] == 1:
@@ -156,7 +158,7 @@ class _Sinking:
 
     # Producers.
 
-    def _sink_producers(self, call: Call) -> bool:
+    def _sink_producers(self, call: AtenCall) -> bool:
         if call.op is not SELECT or len(call.operands) > 1:
             return False
         source, axis, index = call.arguments()
@@ -173,10 +175,10 @@ class _Sinking:
         self._step.emit(RESHAPE, (row, call.results[0].shape), *call.results)
         return True
 
-    def _is_made_for_one(self, x: Value, depth: int) -> bool:
+    def _is_made_for_one(self, x: AtenValue, depth: int) -> bool:
         return depth > 0 and len(self._readers[x]) == 1 and _is_pointwise(self._makers.get(x))
 
-    def _largest_leaf(self, x: Value, depth: int) -> int:
+    def _largest_leaf(self, x: AtenValue, depth: int) -> int:
         if not self._is_made_for_one(x, depth):
             return _size(x)
         sizes = [
@@ -185,9 +187,9 @@ class _Sinking:
         ]
         return max(sizes, default=0)
 
-    def _produced(self, x: Value, time: _Time, index: Any, depth: int) -> Value:
+    def _produced(self, x: AtenValue, time: _Time, index: Any, depth: int) -> AtenValue:
         call = self._makers.get(x)
-        if not (isinstance(call, Call) and self._is_made_for_one(x, depth)):
+        if not (isinstance(call, AtenCall) and self._is_made_for_one(x, depth)):
             return self._row(x, len(x.shape), time, index)
         rows = [
             self._produced(y, time, index, depth - 1)
@@ -199,13 +201,13 @@ class _Sinking:
 
     # Consumers.
 
-    def _shrinking_chain(self, whole: Value, later: set[Value]) -> list[_Link]:
-        """Each the only reader of the one before, from an output until it has shrunk, if it does."""
+    def _shrinking_chain(self, whole: AtenValue, later: set[AtenValue]) -> list[_Link]:
+        """The chain of sole readers from `whole` to a much smaller array, or an empty list."""
         chain: list[_Link] = []
         x, time = whole, _Time(0, 1, self._loop.trips)
         while _LEAST_GAIN * _size(x) > _size(whole):
             call = self._readers[x][0] if len(self._readers[x]) == 1 and len(chain) < _MAX_DEPTH else None
-            if not isinstance(call, Call) or not later.isdisjoint(set(call.operands) - {x}):
+            if not isinstance(call, AtenCall) or not later.isdisjoint(set(call.operands) - {x}):
                 return []
             if (following := _time_after(call, x, time)) is None:
                 return []
@@ -213,8 +215,8 @@ class _Sinking:
             x, time = call.results[0], following
         return chain
 
-    def _sink_consumers(self, rows: Rows, later: set[Value]) -> Call | None:
-        """Gives the call whose result is the loop's now."""
+    def _sink_consumers(self, rows: Rows, later: set[AtenValue]) -> AtenCall | None:
+        """Gives the last call that moved, whose result the loop now defines."""
         if not (chain := self._shrinking_chain(rows.whole, later)):
             return None
         row, index = self._step.reshape(rows.row, (1, *rows.row.shape)), np.arange(self._loop.trips)
@@ -233,7 +235,7 @@ class _Sinking:
         return call
 
 
-def _time_after(call: Call, x: Value, time: _Time) -> _Time | None:
+def _time_after(call: AtenCall, x: AtenValue, time: _Time) -> _Time | None:
     """Where the steps lie in the result, if `call` treats each apart from the others."""
     if len(call.results) != 1 or call.is_nested or why_unsupported(call) or not _size(x):
         return None

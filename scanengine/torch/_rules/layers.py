@@ -8,9 +8,9 @@ from typing import Any
 import scanengine.tensor as T
 from scanengine._frontend import GradientRule
 from scanengine.torch._rules.movement import window
-from scanengine.torch._rules.rule import Promotion, Rules
+from scanengine.torch._rules.rule import AtenRules, Promotion
 
-RULES = Rules(Promotion.RESULT)
+RULES = AtenRules(Promotion.RESULT)
 
 
 @RULES.add("native_layer_norm")
@@ -89,7 +89,7 @@ def _average_pool(x: Any, kernel: Any, stride: Any, padding: Any, *options: Any)
 
 @RULES.add("binary_cross_entropy")
 def _binary_cross_entropy(p: Any, target: Any, weight: Any, reduction: int) -> Any:
-    """PyTorch bounds each logarithm at -100, and the slope in another way."""
+    """PyTorch clamps each logarithm at -100, and separately the gradient's denominator at 1e-12."""
     rule = GradientRule([(target - 1) * T.maximum(T.log1p(-p), -100) - target * T.maximum(T.log(p), -100)])
     [g] = rule.cotangents
     [loss] = rule.attach([p, target], [g * (p - target) / T.maximum(p * (1 - p), 1e-12), -g * T.logit(p)])

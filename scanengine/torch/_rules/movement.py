@@ -10,9 +10,9 @@ import torch
 import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import GradientRule
-from scanengine.torch._rules.rule import Promotion, Rules, Variable, scaled
+from scanengine.torch._rules.rule import AtenRules, Promotion, Variable, scaled
 
-RULES = Rules(Promotion.NONE)
+RULES = AtenRules(Promotion.NONE)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -21,7 +21,7 @@ def _at(x: Any, dim: int, key: Any) -> Any:
 
 
 def window(x: Any, dim: int, start: Any, length: Any, step: int = 1) -> Any:
-    """A slice that is known to fit, so that its length is no formula of its bounds."""
+    """A slice that is known to be in range, so its size is `length` and not a clamped expression."""
     part = _at(x, dim, slice(start, start + (length - 1) * step + 1, step))
     return T.specify_shape(part, [length if axis == dim else None for axis in range(x.ndim)])
 
@@ -72,7 +72,7 @@ def _put(x: Any, key: Any, y: Any) -> Any:
 
 
 def _checked(index: Any, x: Any, dim: int) -> Any:
-    """These operators take no index from the end."""
+    """For the operators that reject a negative index."""
     return T.specify_indices(index, x, dim)
 
 

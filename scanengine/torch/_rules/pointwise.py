@@ -9,9 +9,9 @@ from typing import Any
 import scanengine as se
 import scanengine.tensor as T
 from scanengine._frontend import DTYPES
-from scanengine.torch._rules.rule import Promotion, Rules, is_literal, scaled
+from scanengine.torch._rules.rule import AtenRules, Promotion, is_literal, scaled
 
-RULES = Rules(Promotion.RESULT)
+RULES = AtenRules(Promotion.RESULT)
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.torch._rules.rule import Promotion, Rules, is_literal, scaled
+from scanengine.torch._rules.rule import AtenRules, Promotion, is_literal, scaled
 
-RULES = Rules(Promotion.NONE)
+RULES = AtenRules(Promotion.NONE)
 RULES.add("mm bmm mv dot vdot")(lambda a, b: a @ b)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.torch._rules.rule import Promotion, Rules, Variable, typed
+from scanengine.torch._rules.rule import AtenRules, Promotion, Variable, typed
 
-RULES = Rules(Promotion.NONE)
+RULES = AtenRules(Promotion.NONE)
 
 
 def _wide(dtype: Any) -> str:

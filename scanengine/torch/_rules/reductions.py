@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 import scanengine.tensor as T
-from scanengine.torch._rules.rule import Promotion, Rules, is_literal
+from scanengine.torch._rules.rule import AtenRules, Promotion, is_literal
 
-RULES = Rules(Promotion.RESULT)
+RULES = AtenRules(Promotion.RESULT)
 
 
 def _axes(x: Any, dim: Any) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class Promotion(Enum):
 
 
 @dataclass(frozen=True)
-class Rule:
+class AtenRule:
     lower: Callable[..., Any]
     """It takes the operator's arguments, and `dtype` (the first result's) and `stream` if it names them.
 
@@ -49,14 +49,14 @@ class Rule:
         return self.only_if is None or self.only_if(*args, **kwargs)
 
 
-class Rules(dict[str, Rule]):
+class AtenRules(dict[str, AtenRule]):
     def __init__(self, promotion: Promotion) -> None:
         self._promotion = promotion
 
     def add(self, names: str, **options: Any) -> Callable[[Lower], Lower]:
         def enter(lower: Lower) -> Lower:
             self.update(
-                dict.fromkeys(names.split(), Rule(lower, **{"promotion": self._promotion, **options}))
+                dict.fromkeys(names.split(), AtenRule(lower, **{"promotion": self._promotion, **options}))
             )
             return lower
 

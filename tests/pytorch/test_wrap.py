@@ -89,6 +89,27 @@ def test_a_result_may_be_changed_in_place(torch):
     torch.testing.assert_close(got, 3 * x.exp())
 
 
+@pytest.mark.parametrize("loop", ["forward", "reverse", "until"])
+def test_states_that_are_a_result_share_no_memory_with_what_the_gradient_reads(torch, runs, loop):
+    def states(x, u):
+        def step(h, row):
+            return (h := row + T.sin(h) @ u), h
+
+        if loop != "until":
+            return se.recur(step, x[0], x, reverse=loop == "reverse")[1]
+        return se.scan(lambda row, h: (step(h, row)[0], se.until(row.sum() > 99)), [x], [x[0]])[0]
+
+    x, u = given = leaves(torch, (6, 2, 40), (40, 40))
+    found = []
+    for device in ("reference", "cpu"):
+        with se.config.change(device=device):
+            ys = wrap(states)(x, u / 8)
+        result, *residuals = runs[-1][1]
+        assert residuals and not any(np.shares_memory(result, each) for each in residuals)
+        found.append((ys, torch.autograd.grad(ys.sin().sum(), given)))
+    torch.testing.assert_close(*found)
+
+
 def test_a_loop_that_stops_by_its_values_has_a_gradient(torch):
     def halvings(x):
         halved = se.scan(lambda h: (h / 2, se.until(h.sum() < 1)), outputs_info=[x], n_steps=50)[0]

@@ -16,8 +16,9 @@ from scanengine.graph.rebuild import Rebuilder
 from scanengine.graph.sizes import Atom, as_atom, dim
 from scanengine.graph.walk import ancestors, users_in
 from scanengine.lowering.backend import Computation
+from scanengine.ops.elementwise import Elementwise
 from scanengine.ops.leaves import new_input
-from scanengine.ops.movement import Assume, assume
+from scanengine.ops.movement import assume
 from scanengine.ops.predicates import ALWAYS
 from scanengine.ops.regions import regions_of
 from scanengine.ops.scan import Scan
@@ -88,7 +89,7 @@ def _with_private_histories(forward: Computation) -> Computation:
 
 
 class _Unsharing(Rebuilder):
-    """In each of `loops`, stacks an alias of these values, which gets rows of its own."""
+    """In each of `loops`, stacks a copy of these values, which fuses with the kernel that computes them."""
 
     def __init__(self, loops: dict[Node, set[Value]]) -> None:
         super().__init__()
@@ -99,7 +100,7 @@ class _Unsharing(Rebuilder):
             return super().visit(node)
         assert isinstance(node.op, Scan)
         stacks = tuple(
-            each._replace(value=apply(Assume(), [x], x.shape))
+            each._replace(value=apply(Elementwise("cast", x.dtype), [x]))
             if (x := each.value) in self._loops[node]
             else each
             for each in node.op.stacks

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import collections
 import dis
-import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -19,15 +18,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from scanengine.torch._heap import PLAIN
 from scanengine.torch._record.python_calls import name_of
 from scanengine.torch._sites import is_pytorchs
 
 _MAX_ENTRIES = 1024
+_MAX_CODES = 256
 _MODULES = (math, torch, torch.nn, torch.nn.functional, torch.linalg, torch.special)
 _BUILTINS = (abs, all, any, enumerate, len, map, max, min, range, reversed, round, sum, zip)
+_TENSORS = frozenset([Tensor, torch.nn.Parameter])
 _CONTAINERS = frozenset([tuple, list, dict])
 _TYPES = (bool, dict, float, int, list, slice, tuple)
 _TRUSTED = frozenset(map(id, [*_MODULES, *_BUILTINS, *_TYPES, *filter(callable, vars(math).values())]))
@@ -66,9 +66,20 @@ class _Names(NamedTuple):
     attributes: frozenset[str]
 
 
-@functools.lru_cache(maxsize=256)
+_names: dict[int, tuple[CodeType, _Names | None]] = {}
+"""By id, because hashing a code object reads all of it."""
+
+
 def _names_read_by(code: CodeType) -> _Names | None:
-    """Those that `code` and the code inside it read. None if it assigns or imports one."""
+    if (known := _names.get(id(code))) is None:
+        if len(_names) >= _MAX_CODES:
+            _names.clear()
+        known = _names[id(code)] = code, _disassembled(code)
+    return known[1]
+
+
+def _disassembled(code: CodeType) -> _Names | None:
+    """The names that `code` and the code inside it read. None if it assigns or imports one."""
     found: dict[str, list[str]] = {"LOAD_GLOBAL": [], "LOAD_ATTR": [], "LOAD_METHOD": []}
     pending = [code]
     for each in pending:
@@ -100,6 +111,7 @@ class StepSnapshot:
             return None
 
     def _walk(self, root: Any) -> list[Any]:
+        """The key. This runs at every call of `scan`, so it is one flat loop."""
         key: list[Any] = []
         seen: dict[int, int] = {}
         pending = [root]
@@ -109,32 +121,25 @@ class StepSnapshot:
                 key += kind, x
             elif kind is float:
                 key += kind, x.hex()
-            elif (address := id(x)) in seen:
-                key.append(seen[address])
+            elif (first := seen.setdefault(id(x), len(key))) != len(key):
+                key.append(first)
+            elif kind in _TENSORS and not x.__dict__:
+                key += kind, x.shape, x.dtype, x.device, x.requires_grad
+                self.tensors.append(x)
+            elif (kind in _CONTAINERS or kind.__base__ is tuple) and len(pending) + len(x) <= _MAX_ENTRIES:
+                key += kind, len(x)
+                pending += [*x, *x.values()] if kind is dict else x
+                if kind not in _CONTAINERS:
+                    self._others.append(kind)
+            elif kind is FunctionType:
+                key += kind, id(x.__code__)
+                pending += self._read_by(x)
+            elif kind is ModuleType or kind is BuiltinFunctionType or kind is type:
+                key += kind, id(x)
+                self._others.append(x)
             else:
-                seen[address] = len(key)
-                key += self._open(x, kind, pending)
-        return key
-
-    def _open(self, x: Any, kind: type, pending: list[Any]) -> tuple[Any, ...]:
-        """The part of the key for `x` itself. What it holds joins `pending`."""
-        if (kind is Tensor or kind is Parameter) and not x.__dict__:
-            self.tensors.append(x)
-            return kind, x.shape, x.dtype, x.device, x.requires_grad
-        if kind in _CONTAINERS or kind.__base__ is tuple:
-            if len(pending) + (count := len(x)) > _MAX_ENTRIES:
                 raise _Opaque
-            pending += [*x, *x.values()] if kind is dict else x
-            if kind not in _CONTAINERS:
-                self._others.append(kind)
-            return kind, count
-        if kind is FunctionType:
-            pending += self._read_by(x)
-            return kind, id(x.__code__)
-        if kind is ModuleType or kind is BuiltinFunctionType or kind is type:
-            self._others.append(x)
-            return kind, id(x)
-        raise _Opaque
+        return key
 
     def _read_by(self, function: FunctionType) -> list[Any]:
         if function.__dict__ or (names := _names_read_by(function.__code__)) is None:

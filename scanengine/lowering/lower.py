@@ -65,12 +65,19 @@ def _lower(computation: Computation, roots: Sequence[Value], machine: Machine, *
 def _result(top: BlockLowering, value: Value) -> View:
     view = top.view(value)
     is_own = isinstance(view.source, Buffer) and view.source.role is Role.TEMPORARY and view.is_dense
-    # A small part of a large buffer would keep all of it alive. A history has just one row to spare.
-    is_stack = is_own and isinstance(value.op, Scan) and view.shape[1:] == view.buffer.shape[1:]
+    # A small part of a large buffer would keep all of it alive. A history has few rows to spare.
+    is_stack = is_own and _is_history(top, value) and view.shape[1:] == view.buffer.shape[1:]
     if not (is_stack or (is_own and product(view.shape) == view.buffer.count)):
         view = top.dense_copy(value)
     view.buffer.role = Role.RESULT
     return View(view.source, view.offset, value.shape, view.strides)
+
+
+def _is_history(top: BlockLowering, value: Value) -> bool:
+    """Whether `value` is all the rows that a loop stored: every one, or the sample that a slice takes."""
+    if isinstance(value.op, Slice) and isinstance(value.inputs[0].op, Scan):
+        return top.view(value.inputs[0]).sampled > 1
+    return isinstance(value.op, Scan)
 
 
 def run_block(here: BlockLowering, given: Mapping[Value, View]) -> None:

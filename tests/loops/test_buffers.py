@@ -154,3 +154,13 @@ def test_rows_added_to_a_float16_buffer_are_rounded_once_and_cost_only_themselve
     tokens = np.tile([0, -1, 0, 3, 999, 0, 0], (50, 1))
     np.testing.assert_array_equal(f(data, tokens)[[0, 1, 3, 999], 0], [2248, 2048, 2048, 2148])
     assert cost_of(f, data, tokens).work < 5 * data.size
+
+
+@pytest.mark.parametrize("steps", [0, 1, 64, 67])
+def test_every_fourth_state_is_returned_where_the_loop_stored_it(steps, compiled_device):
+    xs, [data] = T.dmatrix("xs"), draw(0, (steps, 600))
+    _, states = se.recur(lambda h, x: (T.tanh(h + x), h), T.zeros(600, "float64"), xs)
+    f, of_all = se.function([xs], states[::4]), se.function([xs], states, device="reference")
+    first, second = f(data), f(-data)
+    np.testing.assert_allclose([first, -second], [of_all(data)[::4]] * 2, atol=1e-12)
+    assert cost_of(f, data).peak_bytes < (steps // 4 + 5) * 600 * 8

@@ -10,7 +10,7 @@ from scanengine._locks import cached_property, new_lock
 from scanengine.gpu.streams import LEGACY_BY_NAME, on_stream
 from scanengine.graph.dtypes import DTYPES, bfloat16
 from scanengine.graph.node import Scope
-from scanengine.graph.origin import Call, Frame, Origin, current_origin, inherit, is_library
+from scanengine.graph.origin import Frame, Origin, RawFrame, current_origin, inherit, is_library
 from scanengine.ops.custom import CustomDerivative, placeholders
 from scanengine.ops.elementwise import cast
 from scanengine.ops.movement import assume
@@ -35,7 +35,6 @@ from scanengine.tensor import _pytrees as pytrees
 __all__ = [
     "DTYPES",
     "LEGACY_BY_NAME",
-    "Call",
     "Code",
     "Differentiable",
     "Frame",
@@ -43,6 +42,7 @@ __all__ = [
     "GradientRule",
     "Jitted",
     "Origin",
+    "RawFrame",
     "Request",
     "ShapeIndexError",
     "Tape",

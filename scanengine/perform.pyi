@@ -9,6 +9,7 @@ OWN_ADDRESS_REGISTER: int
 ROUTINES: dict[str, int]
 MAX_KERNEL_ARGUMENTS: int
 MAX_PARTS: int
+MIN_STEPS_WORK: int
 
 class Opcode(IntEnum):
     ADD = ...

@@ -12,7 +12,7 @@ from scanengine.graph.sizes import Atom, Size, at_most, leaves, total
 from scanengine.loopir import ir
 from scanengine.loopir.lower import loop_function
 from scanengine.loopir.matmul import gemm_record
-from scanengine.loopir.partition import KERNEL_GRAIN, Target, is_split
+from scanengine.loopir.partition import Target, is_split
 from scanengine.loopir.pipeline import optimise
 from scanengine.loopir.tiles import tiling_of
 from scanengine.loopir.walk import assigned_in, free_in
@@ -30,7 +30,7 @@ from scanengine.lowering.program import (
     work_of,
 )
 from scanengine.lowering.views import Buffer, Variable
-from scanengine.perform import OWN_ADDRESS_REGISTER, Opcode
+from scanengine.perform import MIN_STEPS_WORK, OWN_ADDRESS_REGISTER, Opcode
 
 _MOST_BRANCHES = 200
 
@@ -89,7 +89,7 @@ class CpuAssembler(Assembler):
         return "it is being profiled" if self.profile else None
 
     def _needs_threads(self, loop: Loop) -> bool:
-        is_short = at_most(loop.count * work_of(loop.body), 2 * KERNEL_GRAIN.least)
+        is_short = at_most(loop.count * work_of(loop.body), 2 * MIN_STEPS_WORK)
         return not is_short and (bool(tiling_of(loop, self.target)) or self._meets_every_step(loop))
 
     def _meets_every_step(self, loop: Loop) -> bool:

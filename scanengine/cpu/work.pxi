@@ -18,6 +18,7 @@ cdef enum:
     TRIAL_STEPS = 12
 
 MAX_PARTS = MOST_PARTS
+MIN_STEPS_WORK = STEPS_GRAIN
 
 cdef double RANGE_SECONDS = 0.01  # so short that steps may become much slower, as on subnormal numbers
 

@@ -51,7 +51,7 @@ class Frame(NamedTuple):
         )
 
 
-class Call(NamedTuple):
+class RawFrame(NamedTuple):
     """A frame as it is cheap to capture; lines and columns are looked up only on a failure."""
 
     code: CodeType
@@ -66,7 +66,7 @@ class Call(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _resolve(call: Call) -> Frame:
+def _resolve(call: RawFrame) -> Frame:
     code = call.code
     line, end_line, column, end_column = next(itertools.islice(code.co_positions(), call.offset // 2, None))
     line = line or code.co_firstlineno
@@ -78,7 +78,7 @@ def _resolve(call: Call) -> Frame:
 class Origin:
     """The calls that led to a node, outermost first, and what has been done to it since."""
 
-    calls: tuple[Call | Frame, ...]
+    calls: tuple[RawFrame | Frame, ...]
     by_method: bool = False
     """Whether the last call was to a variable's method, as in ``x.sum()``, whose `x` is an operand."""
     backward: bool = False
@@ -131,7 +131,7 @@ class Origin:
         return Origin(self.calls, self.by_method, True, self.entry)
 
     @property
-    def user_calls(self) -> tuple[Call | Frame, ...]:
+    def user_calls(self) -> tuple[RawFrame | Frame, ...]:
         """The calls down to the user's last."""
         return self.calls[: self._depth()]
 
@@ -172,19 +172,19 @@ def current_origin() -> Origin:
     return _inherited.get() or _capture(sys._getframe(1))
 
 
-_recent: dict[tuple[int, int], Call] = {}
+_recent: dict[tuple[int, int], RawFrame] = {}
 """Most nodes have their outer calls in common. A call keeps its code alive, and so the id unique."""
 
 
-def _remembered(code: CodeType, offset: int) -> Call:
+def _remembered(code: CodeType, offset: int) -> RawFrame:
     if len(_recent) >= 4096:
         _recent.clear()
-    call = _recent[id(code), offset] = Call(code, offset, code.co_filename, None)
+    call = _recent[id(code), offset] = RawFrame(code, offset, code.co_filename, None)
     return call
 
 
 def _capture(frame: FrameType | None) -> Origin:
-    calls: list[Call] = []
+    calls: list[RawFrame] = []
     entry, in_library = None, True
     while frame is not None:
         code = frame.f_code
@@ -192,7 +192,7 @@ def _capture(frame: FrameType | None) -> Origin:
         if _is_engine(filename):
             entry = entry if calls else code
         elif in_library := in_library and is_library(filename):
-            calls.append(Call(code, frame.f_lasti, filename, _owner(frame)))
+            calls.append(RawFrame(code, frame.f_lasti, filename, _owner(frame)))
         else:
             calls.append(_recent.get((id(code), frame.f_lasti)) or _remembered(code, frame.f_lasti))
         frame = frame.f_back

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scanengine._frontend import Call, Origin, current_origin
+from scanengine._frontend import Origin, RawFrame, current_origin
 
 _OWN = os.path.dirname(__file__) + os.sep
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
@@ -27,7 +27,7 @@ def is_pytorchs(filename: str) -> bool:
 class CallSite:
     """A stack of calls, from the function being recorded down. Equal stacks are one object."""
 
-    def __init__(self, calls: tuple[Call, ...]) -> None:
+    def __init__(self, calls: tuple[RawFrame, ...]) -> None:
         self.calls = calls
         self.offsets = tuple(call.offset for call in calls)
         """Within one step of a loop, later operations have greater offsets."""
@@ -63,7 +63,7 @@ def _new_site(key: tuple[int, ...], frames: Sequence[FrameType]) -> CallSite:
         _by_calls.clear()
     codes = ((frame.f_code, frame.f_lasti) for frame in reversed(frames))
     calls = tuple(
-        Call(code, _expression_starts(code)[offset // 2], code.co_filename, None)
+        RawFrame(code, _expression_starts(code)[offset // 2], code.co_filename, None)
         for code, offset in codes
         if not code.co_filename.startswith(_OWN)
     )
@@ -85,13 +85,13 @@ def _expression_starts(code: CodeType) -> list[int]:
 
 
 class _PythonLoop(NamedTuple):
-    callers: tuple[Call, ...]
+    callers: tuple[RawFrame, ...]
     code: CodeType
     offsets: range
 
 
 class Iteration(NamedTuple):
-    loop: Call
+    loop: RawFrame
     number: int
 
 
@@ -120,11 +120,11 @@ def iterations_after(history: Sequence[CallSite]) -> list[Iteration]:
         shared = [loop for loop in loops_around(site) if loop in loops_around(before)]
         counts = {loop: counts.get(loop, 0) for loop in shared}
         if shared and site.offsets <= before.offsets:
-            depth = sum(1 for _ in itertools.takewhile(bool, map(Call.__eq__, site.calls, before.calls)))
+            depth = sum(1 for _ in itertools.takewhile(bool, map(RawFrame.__eq__, site.calls, before.calls)))
             inner = [loop for loop in loops_around(site) if len(loop.callers) <= depth and loop in shared]
             counts[inner[-1]] += 1
     return [
-        Iteration(Call(loop.code, loop.offsets.start, loop.code.co_filename, None), counts.get(loop, 0))
+        Iteration(RawFrame(loop.code, loop.offsets.start, loop.code.co_filename, None), counts.get(loop, 0))
         for loop in _loops_around(history[-1])
         if not is_pytorchs(loop.code.co_filename)
     ]

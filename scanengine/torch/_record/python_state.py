@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.nn.modules import module as every_module
 
-from scanengine._frontend import Call, Frame, Origin, current_origin
+from scanengine._frontend import Frame, Origin, RawFrame, current_origin
 from scanengine.torch._errors import CompileError, refusal
 from scanengine.torch._heap import GENERATORS, Heap, closed_over, is_record
 
@@ -172,10 +172,10 @@ def _line(frame: types.FrameType, number: int) -> Frame:
     return Frame(filename, frame.f_code.co_name, number, number, text=linecache.getline(filename, number))
 
 
-def _callers(frame: types.FrameType, entry: types.FrameType) -> list[Call]:
+def _callers(frame: types.FrameType, entry: types.FrameType) -> list[RawFrame]:
     calls = []
     while (caller := frame.f_back) is not None and caller is not entry:
-        calls.append(Call(caller.f_code, caller.f_lasti, caller.f_code.co_filename, None))
+        calls.append(RawFrame(caller.f_code, caller.f_lasti, caller.f_code.co_filename, None))
         frame = caller
     return calls[::-1]
 

@@ -1,6 +1,6 @@
 """One training step of the same loops, by every way from PyTorch into the engine and by PyTorch's own.
 
-    python benchmarks/torch_steps.py [NAME ...] [--device cpu] [--threads N] [--limit SECONDS]
+    python benchmarks/torch_steps.py [NAME ...] [--device cpu] [--threads N] [--limit SECONDS] [--longer K]
 
 A step is the forward pass and the gradients of every argument, which are compared with eager mode's first.
 `torch.compile` and PyTorch's scan operator each run in a process of their own, from an empty cache, and are
@@ -39,6 +39,10 @@ class Loop(NamedTuple):
     states: list[tuple[int, ...]]
     sequences: list[tuple[int, ...]]
     weights: list[tuple[int, ...]]
+
+
+def longer(loop: Loop, times: int) -> Loop:
+    return loop._replace(sequences=[(times * steps, *rest) for steps, *rest in loop.sequences])
 
 
 def layer_norm_lstm(xp: ModuleType, states: Any, rows: Any, weights: Any) -> Any:
@@ -177,8 +181,8 @@ def rival(name: str, way: str, limit: float) -> tuple[float, float] | str:
     return first, best
 
 
-def report(name: str, device: str, limit: float) -> bool:
-    race = Race(loop := LOOPS[name], device)
+def report(name: str, loop: Loop, device: str, limit: float) -> bool:
+    race = Race(loop, device)
     steps = {
         "se.function": race.in_the_engine(),
         **{way: race.in_pytorch(make(loop)) for way, make in OURS.items()},
@@ -204,18 +208,20 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, help="for both libraries; by default each chooses")
     parser.add_argument("--limit", type=float, default=300)
+    parser.add_argument("--longer", type=int, default=1, help="multiplies the number of steps")
     parser.add_argument("--only", choices=PYTORCHS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.threads:
         se.config.threads = options.threads
         torch.set_num_threads(options.threads)
+    loops = {name: longer(LOOPS[name], options.longer) for name in options.names or LOOPS}
     if options.only:
-        race = Race(loop := LOOPS[options.names[0]], options.device)
+        race = Race(loop := loops[options.names[0]], options.device)
         step = race.in_pytorch(PYTORCHS[options.only](loop))
         print(race.first(step), min(race.seconds(step) for _ in range(5)))
         return 0
     with tempfile.TemporaryDirectory() as cache, se.config.change(cache_dir=cache):
-        held = [report(name, options.device, options.limit) for name in options.names or LOOPS]
+        held = [report(name, loop, options.device, options.limit) for name, loop in loops.items()]
     return int(not all(held))
 
 

@@ -18,7 +18,8 @@ collect_ignore_glob = [
     f"scanengine/{name}/_*.py" for name in ("pymc", "torch") if not importlib.util.find_spec(name)
 ]
 
-DEVICES = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+SLOW_IF_SIMULATED = [pytest.mark.slow] if os.environ.get("CUDASIM") == "1" else []
+DEVICES = ["reference", "cpu", pytest.param("cuda", marks=[pytest.mark.cuda, *SLOW_IF_SIMULATED])]
 
 
 def pytest_configure():

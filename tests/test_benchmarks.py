@@ -17,6 +17,7 @@ def race(*arguments):
     return subprocess.run([sys.executable, RACE, *arguments], capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CELLS, *FIELD])
 def test_a_workload_gives_the_same_results_when_optimised(name):
     if name == "biquads":

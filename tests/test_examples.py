@@ -144,5 +144,6 @@ def test_the_mamba_block_computes_what_numpy_does_in_a_loop(example):
     )
 
 
+@pytest.mark.slow
 def test_the_mamba_block_learns_to_recall_the_marked_token(lines_of):
     assert figures(lines_of("mamba.py")) > [0.95]

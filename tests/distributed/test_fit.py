@@ -92,6 +92,7 @@ def test_every_shard_reads_its_lists_alike(on_ranks):
     np.testing.assert_allclose(on_ranks(2, fit_lists), [fit_lists()] * 2, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_compiled_ranks_do_the_same(on_ranks):
     for [found] in on_ranks(2, fit_each, [{"device": "cpu"}]):
         assert_same(found, fit_tagger())

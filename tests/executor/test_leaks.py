@@ -40,6 +40,7 @@ def adding(number):
     return f
 
 
+@pytest.mark.slow
 def test_many_calls_and_many_functions_leak_nothing():
     arrays = lstm_arrays(4, 3, 16, 16)
     f, x, data = lstm_training(arrays), T.vector("x"), np.ones(50_000, "f")

@@ -18,7 +18,7 @@ from tests.properties.shrinking import verify
 from tests.properties.strategies import programs
 from tests.properties.test_properties import examples
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
 CELLS = [
     Cell("lstm", 20, 5),

@@ -31,6 +31,7 @@ def outcome(name, dtype, peer, ours):
     return Outcome(Case(Cell(name, 8, 2, dtype), True, 10), [Row("peer", *peer), Row("ours", *ours)])
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_a_case_is_compared_with_its_peer_and_recorded(tmp_path):
     table = tmp_path / "table.json"
@@ -41,12 +42,14 @@ def test_a_case_is_compared_with_its_peer_and_recorded(tmp_path):
     assert all(0 < row["error"] < 5e-3 for row in record["rows"]) and record["ratio"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_a_case_that_is_cut_short_or_not_reached_fails_the_run():
     done = run("benchmarks/gpu.py", "gru:8,16:2", "--only=forward", "--jobs=1", "--seconds=0.05")
     assert done.stdout.splitlines()[2::2] == ["  OUT OF TIME", "  NOT STARTED"] and done.returncode == 1
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_every_cost_can_be_measured():
     done = run("benchmarks/gpu_costs.py")

@@ -100,6 +100,7 @@ def test_a_line_of_another_kernel_has_no_loop():
     assert found == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_cell_gives_the_interpreters_results(name):
     cell = Cell(name, 3, 2)

@@ -19,7 +19,7 @@ from benchmarks.gpu_offline import OfflineDevice, dry_run
 from benchmarks.gpu_static import CELLS, STEPS, report_on
 from scanengine.gpu.device import open_device
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
 TIGHTEST = [(CELLS[name], "sm_80") for name in ("lnlstm", "deltanet")] + [(CELLS["lstm-float32"], "sm_89")]
 MORE = itertools.product((*GATED, "garch", "hmm"), (256, 512, 1024), [16], ("float32", "float16"))

@@ -8,7 +8,7 @@ import scanengine.tensor as T
 from benchmarks.workloads import FIELD, make
 from benchmarks.workloads.workload import Module
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
 SCALES = {"dtw": 0.05, "biquads": 0.001, "seir-grad": 0.02, "kalman-grad": 0.4, "kalman-small-grad": 1}
 SCALES |= {"attention-train": 0.15, "ets-grad": 0.04}

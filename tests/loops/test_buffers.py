@@ -88,6 +88,7 @@ def test_a_buffer_has_a_gradient_of_linear_memory(step, device):
     assert device == "reference" or f.stats.peak_bytes < 20 * data.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_a_buffer_and_its_gradient_take_linear_work(step):
     f = gradient_of(STEPS[step])

@@ -193,6 +193,7 @@ def unrolled(step, rows, states, truncate):
     return [T.stack(column) for column in zip(*outputs, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "memory", [{}, {"checkpoint": 2}, {"checkpoint": 1}, {"truncate_gradient": 3}], ids=str
 )

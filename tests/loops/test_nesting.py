@@ -54,6 +54,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 @pytest.mark.parametrize("start", [0, 0.0])
 def test_inner_states_get_the_dtypes_that_a_fresh_trace_gives_them(read, start):

@@ -44,6 +44,7 @@ def arguments(steps):
     return rng.normal(size=(HEADS, WIDTH, WIDTH)) / 4, *rng.normal(size=(3, steps, HEADS, WIDTH)) / WIDTH**0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(("order", "reverse"), [(1, False), (1, True), (2, False)])
 @pytest.mark.parametrize("step", [linear_attention, delta_rule, two_states])

@@ -52,6 +52,7 @@ def check_with_a_wrong_sine(*arguments):
         return fuzz.check(*arguments)
 
 
+@pytest.mark.slow
 def test_a_failure_is_printed_with_its_seed_and_a_script_that_runs(capsys):
     options = fuzz.parse([*ON_THE_REFERENCE, "--count", "1", "--seed", "5", "--having", "grad in a step"])
     options.shrink = 1

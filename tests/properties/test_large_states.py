@@ -33,6 +33,7 @@ OUTPUTS = [
 BATCHES = [(1, 3), (2, 3), (5,), (2, 1, 2), (1,), (37,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_large_state_and_its_gradient_equal_numpy(seed):
     source, rng = random.Random(seed), np.random.default_rng(seed)

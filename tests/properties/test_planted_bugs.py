@@ -90,6 +90,7 @@ def stop_after_the_first_tile(monkeypatch):
     monkeypatch.setattr(nests._Nest, "_in_blocks", first_block)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "having"),
     [

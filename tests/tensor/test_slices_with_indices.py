@@ -69,6 +69,7 @@ def test_reads_writes_and_gradients_are_numpys(key, device):
     assert_same(se.jit(results)(data, 1), [data[key(1)], data[key(1)], total, slope, doubled, tripled])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
 def test_a_step_does_the_same_work_in_an_array_of_any_size(key):
     def per_ten_steps(size):

@@ -94,6 +94,7 @@ WORK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("kind", WORK)
 def test_ctrl_c_stops_long_work_changes_nothing_and_the_function_goes_on(kind, threads):

@@ -55,6 +55,7 @@ def test_each_pass_keeps_values(program, product_rows):
     verify(partial(claims.each_pass_keeps_values, product_rows=product_rows), program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", GOALS)
 def test_a_program_with_each_feature_equals_numpy(feature, device):
     case = case_of(GOALS.index(feature), device, having=[feature])

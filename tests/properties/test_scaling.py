@@ -33,6 +33,7 @@ def mixed(count):
         yield Recipe(access, enclosures, order, loop, source.choice(["float32", "float32", "float16"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [*one_thing_at_a_time(), *mixed(27)], ids=str)
 def test_cost_grows_like_the_plain_loops(recipe):
     program = write_program(recipe, **SIZES)

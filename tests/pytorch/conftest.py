@@ -3,13 +3,14 @@ import pytest
 import scanengine as se
 from scanengine.runtime.function import Function
 
+pytorch = pytest.importorskip("torch")
+
 
 @pytest.fixture
 def torch():
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
+    pytorch.manual_seed(0)
     with se.config.change(device="reference"):
-        yield torch
+        yield pytorch
 
 
 @pytest.fixture

@@ -76,6 +76,7 @@ def updating(write, *, reads_new=False, device=None, start=None, **options):
     return x, se.function([t], (new if reads_new else x)[: t + 2].sum(), updates={x: new}, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", ALL.values(), ids=ALL)
 @pytest.mark.parametrize("reads_new", [False, True], ids=["reads old", "reads new"])
 def test_values_are_those_of_a_copy_and_cost_follows_the_part(write, reads_new, compiled_device):

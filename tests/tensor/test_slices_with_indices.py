@@ -52,6 +52,7 @@ def writing(key, write):
     return se.jit(lambda x: se.recur(lambda x, t: (write(x[key(t)], 2 * x[key(t)]), None), x, T.arange(3))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", (KEYS | WIDE_KEYS).values(), ids=KEYS | WIDE_KEYS)
 def test_reads_writes_and_gradients_are_numpys(key, device):
     data = np.arange(6 * 7 * 8.0).reshape(6, 7, 8)

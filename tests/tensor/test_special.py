@@ -47,6 +47,7 @@ def test_functions_of_one_operand_match_scipy_into_the_tails(device, dtype):
         assert_near(got, exact, x, name=name)
 
 
+@pytest.mark.slow
 def test_polygamma_matches_scipy(device):
     x, orders = np.concatenate([OFF_POLES[OFF_POLES != -0.5], [-0.3]]), (0, 1, 2, 5, 40)
     for n, got in zip(orders, run(lambda x: [T.polygamma(each, x) for each in orders], x), strict=True):

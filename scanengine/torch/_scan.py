@@ -87,6 +87,7 @@ class _Scan:
         _check_leaves("init", self._states, (Tensor, int, float))
         _check_leaves("xs", self._sequences, Tensor)
         self._left = _length_of(self._sequences, length)
+        self._has_tensor_options = any(isinstance(x, Tensor) for x in (length, reverse, checkpoint))
         self._of_output: Any = None
         self._eager: list[list[Tensor]] = []
         self._modules: list[torch.nn.Module] = []
@@ -116,6 +117,8 @@ class _Scan:
     def shortcut(self, snapshot: StepSnapshot) -> _Shortcut | None:
         """After a call that `followed` a script, if any call with an equal `snapshot` would too."""
         assert self.followed is not None
+        if self._has_tensor_options:  # a snapshot has their types, and not their values
+            return None
         script, step, tensors = self.followed
         positions = {id(x): at for at, x in enumerate(snapshot.tensors)}
         guards = snapshot.guards(script.operations)

@@ -362,3 +362,12 @@ def test_a_step_that_collects_in_its_module_is_refused():
     module.seen = []
     with pytest.raises(CompileError, match="return what it collects"):
         scan(lambda h, x: (module.seen.append(h + x) or h, None), torch.ones(3), torch.ones(9, 3))
+
+
+def test_a_length_or_a_direction_in_a_tensor_is_read_at_every_call():
+    def step(h, _):
+        return h + 1, h
+
+    for length, reverse in [(3, False)] * 3 + [(5, False), (5, True)]:
+        _, ys = scan(step, torch.zeros(()), length=torch.tensor(length), reverse=torch.tensor(reverse))
+        assert ys.tolist() == sorted(range(length), reverse=reverse)

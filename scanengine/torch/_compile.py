@@ -82,8 +82,11 @@ class Compiled:
             with self._recording:  # which puts stand-ins into modules that other threads may share
                 heap = Heap((given, *reachable_state(self._fn), *self._modules))
                 refuse_hooks(heap.modules)
-                key = heap.signature(), modes(), settings()
+                key: Hashable = heap.signature(), modes(), settings()
                 plan = self._plans.pop(key, None)
+                while isinstance(plan, ReplayPlan) and (types := plan.changed_types()):
+                    self._plans[key] = plan  # a weight that is frozen now may thaw again
+                    plan = self._plans.pop(key := (key, types), None)
                 try:
                     if plan is None or (isinstance(plan, ReplayPlan) and not plan.suits(heap)):
                         plan = self._record(given, heap, is_retry)

@@ -75,11 +75,7 @@ class Heap:
         self._visit(roots, (), 0, False)
 
     def signature(self) -> Hashable:
-        kinds = (
-            (x.shape, x.layout is torch.strided and x.stride(), x.dtype, x.device, x.requires_grad, type(x))
-            for x in self.tensors
-        )
-        return *self.structure, *kinds
+        return *self.structure, *types_of(self.tensors)
 
     def _visit(self, x: Any, path: Path, depth: int, is_in_module: bool) -> None:
         kind: Any = type(x)
@@ -154,6 +150,14 @@ class Heap:
     def entries(self) -> list[Entries]:
         """What each container holds now."""
         return [entries_of(container.items) for container in self.containers]
+
+
+def types_of(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
+    """All that a recording assumes of each."""
+    return tuple(
+        (x.shape, x.layout is torch.strided and x.stride(), x.dtype, x.device, x.requires_grad, type(x))
+        for x in tensors
+    )
 
 
 def is_record(x: Any) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scanengine.torch._heap import Heap
+from scanengine.torch._heap import Heap, types_of
 from scanengine.torch._ir import STACK, AtenCall, AtenValue, Statement
 from scanengine.torch._lowering.partition import partition
 from scanengine.torch._lowering.region import CompiledRegion
@@ -41,7 +41,15 @@ class ReplayPlan:
         self._read = [each for each in self._inputs if each.value in last_use]
         self._written = [each for each in self._inputs if each.final or each.is_detached]
         self._outputs, self._result, self._changes = recording.outputs, recording.result, recording.changes
+        self._outside = [each.source for each in self._inputs if isinstance(each.source, Tensor)]
+        self._outside_types = types_of(self._outside)
         self._has_gradient = any(each.is_active for each in self._outputs)
+
+    def changed_types(self) -> Hashable | None:
+        """The types of the tensors that the code found by itself, unless they are as they were recorded."""
+        if not self._outside or (types := types_of(self._outside)) == self._outside_types:
+            return None
+        return types
 
     def suits(self, heap: Heap) -> bool:
         """False if a tensor that the plan writes now shares its memory with another."""

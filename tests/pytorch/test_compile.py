@@ -367,3 +367,17 @@ def test_a_wrong_shape_in_nested_loops_names_both_steps():
 def test_a_function_as_an_argument_is_told_apart_by_its_keyword_defaults():
     fast, x = compile(lambda f, x: torch.stack([x := f(x) for _ in range(5)])), torch.zeros(1)
     assert [fast(lambda x, *, k=k: x + k, x)[-1].item() for k in (1.0, 3.0)] == [5, 15]
+
+
+def test_a_closed_over_tensor_may_be_frozen_or_change_its_type():
+    w, x, recordings = torch.randn(2), torch.randn(5, 2), []
+    fast = compile(lambda x: recordings.append(None) or running_sum(x * w))
+    for is_trained in (False, True, False, True):
+        w.requires_grad_(is_trained)
+        both = fast(x), running_sum(x * w)
+        assert both[0].requires_grad == is_trained
+        if is_trained:
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), w) for y in both))
+    assert len(recordings) == 2
+    for w.data in (torch.randn(1), randn(2)):
+        torch.testing.assert_close(fast(x), running_sum(x * w))

@@ -80,7 +80,9 @@ class Compiled:
         while True:
             given: list[Any] = [tuple(args), dict(kwargs)]
             with self._recording:  # which puts stand-ins into modules that other threads may share
-                heap = Heap((given, *reachable_state(self._fn), *self._modules))
+                heap = Heap(roots := (given, *reachable_state(self._fn), *self._modules))
+                if held := [x for function in heap.functions for x in reachable_state(function)]:
+                    heap = Heap((*roots, *held))
                 refuse_hooks(heap.modules)
                 key: Hashable = heap.signature(), modes(), settings()
                 plan = self._plans.pop(key, None)

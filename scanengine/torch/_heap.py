@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import operator
 import random
 import sys
@@ -23,6 +24,7 @@ from scanengine._frontend import static_key
 PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range])
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _DISTRIBUTIONS = torch.distributions.Distribution | torch.distributions.Transform
 _DEEPEST_OBJECT = 2
 """How deep plain objects are entered below a module: enough for a configuration, but not a whole trainer."""
@@ -70,6 +72,8 @@ class Heap:
         self.containers: list[Container] = []
         self.modules: list[torch.nn.Module] = []
         self.generators: list[Any] = []
+        self.functions: list[Any] = []
+        """Those outside modules. They are not entered."""
         self.positions: dict[int, int] = {}
         """The position in `objects` of each, by its id."""
         self._visit(roots, (), 0, False)
@@ -101,6 +105,8 @@ class Heap:
         else:
             if isinstance(x, GENERATORS):
                 self.generators.append(x)
+            elif not is_in_module and kind in _FUNCTIONS:
+                self.functions.append(x)
             self._leaf(path, _key_of(x))
 
     def _leaf(self, path: Path, key: Hashable) -> None:

@@ -1,6 +1,7 @@
 """What `compile` promises round the loops: signatures, state, modes, and PyTorch's other machinery."""
 
 import copy
+import functools
 import pickle
 import warnings
 from types import SimpleNamespace
@@ -381,3 +382,37 @@ def test_a_closed_over_tensor_may_be_frozen_or_change_its_type():
     assert len(recordings) == 2
     for w.data in (torch.randn(1), randn(2)):
         torch.testing.assert_close(fast(x), running_sum(x * w))
+
+
+class Field(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w, self.gain = nn.Parameter(torch.randn(2)), 0.3
+
+    def slope(self, y):
+        return y.sin() * self.w * (self.gain if self.training else 2)
+
+
+@pytest.mark.parametrize("kind", ["method", "closure", "partial"])
+def test_the_module_behind_a_function_argument_is_followed(kind):
+    def euler(slope, y):
+        for _ in range(4):
+            y = y + 0.1 * slope(y)
+        return y
+
+    field, fast, y = Field(), compile(euler), torch.randn(2)
+    slope = {
+        "method": field.slope,
+        "closure": lambda y: field.slope(y),
+        "partial": functools.partial(Field.slope, field),
+    }[kind]
+    for name, value in [
+        ("gain", 0.3),
+        ("gain", 0.7),
+        ("training", False),
+        ("w", nn.Parameter(torch.ones(2))),
+    ]:
+        setattr(field, name, value)
+        both = fast(slope, y), euler(slope, y)
+        torch.testing.assert_close(*both)
+        torch.testing.assert_close(*(gradients(y, field) for y in both))

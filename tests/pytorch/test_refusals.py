@@ -45,6 +45,21 @@ def rebuilt(h):
     return torch.tensor([h[1].detach(), h[0].detach()], dtype=h.dtype)
 
 
+@refused("`tensor` of tensors")
+def rebuilt_by_keyword(h):
+    return torch.tensor(data=[h[1].detach(), h[0].detach()], dtype=h.dtype)
+
+
+@refused("`__getitem__` of tensors")
+def picked_by_a_long_list(h):
+    return h + h[[h.argmax()] * 32].sum()
+
+
+@refused("`tensor_split` of tensors")
+def split_by_keyword(h):
+    return h + h.tensor_split(tensor_indices_or_sections=h.argmax()[None])[1].sum()
+
+
 @refused("NumPy array")
 def through_numpy(h):
     return h + torch.from_numpy(np.sin(h.detach().numpy()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _METADATA = frozenset(
 _NUMBERS = frozenset(["item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__complex__"])
 _FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
 _RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
+_LONG_LIST = 32
 _NUMPY = "a tensor's elements as a NumPy array", "use PyTorch's operations, or convert outside the call"
 _HOOK = "a hook on a tensor", "return the tensor and hook it outside, or use a torch.autograd.Function"
 _GRADIENT = "a backward pass inside the function", "write the derivative out, or take it outside the call"
@@ -82,7 +83,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         outer, recorder.site = recorder.site, recorder.move_here()
         recorder.history.append(recorder.site)
         try:
-            self._check(name, args)
+            self._check(name, args, kwargs)
             result = self._call(name, lambda: func(*args, **kwargs), args, kwargs)
             if self.events is not None:
                 self.events.append(Event(func, call_modes(), args, kwargs, result))
@@ -93,7 +94,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         finally:
             recorder.site, recorder.indices, recorder.allows_items = outer, (), False
 
-    def _check(self, name: str, args: Any) -> None:
+    def _check(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         recorder, read = self._recorder, []
         if name in _REFUSED:
             recorder.refuse(*_REFUSED[name])
@@ -104,10 +105,12 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         elif name in _NUMBERS:
             read = args[:1]
         elif name in _FROM_DATA:
-            read = [x for x in args if isinstance(x, list | tuple)]
-        elif name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
-            read = [x for x in args[1] if isinstance(x, list | tuple)]
-        elif name in ("tensor_split", "_pad_packed_sequence") or (name in _RECURRENT and _is_packed(args)):
+            read = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+        elif name in ("__getitem__", "__setitem__"):
+            read = [x for x in _indices_in(args[1]) if isinstance(x, list | tuple)]
+        elif name == "tensor_split":
+            read = [*args[1:2], kwargs.get("tensor_indices_or_sections")]
+        elif name == "_pad_packed_sequence" or (name in _RECURRENT and _is_packed(args)):
             read = args[1:2]
         if read and not all(recorder.read(x).is_known for x in tensors_in(read)):
             if name in _NUMBERS:
@@ -122,7 +125,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
     def _call(self, name: str, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         if name in ("__getitem__", "__setitem__"):
-            key = args[1] if isinstance(args[1], tuple | list) else (args[1],)
+            key = _indices_in(args[1])
             scalars = [x for x in key if isinstance(x, Tensor) and not x.ndim and x.dtype is not torch.bool]
             recorder.indices = [x for x in scalars if not recorder.read(x).is_known]
         elif name == "one_hot":  # which reads the indices only to check them, if it is told the classes
@@ -142,6 +145,12 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         if name == "data.__get__":
             recorder.alias(result).memory.is_unversioned = True
         return result
+
+
+def _indices_in(key: Any) -> Sequence[Any]:
+    """PyTorch takes a short list that holds tensors or lists for a tuple, and a long one for one index."""
+    is_short_list = isinstance(key, list) and len(key) < _LONG_LIST
+    return key if isinstance(key, tuple) or is_short_list else (key,)
 
 
 def _is_validation(site: CallSite) -> bool:

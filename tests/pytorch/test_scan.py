@@ -371,3 +371,16 @@ def test_a_length_or_a_direction_in_a_tensor_is_read_at_every_call():
     for length, reverse in [(3, False)] * 3 + [(5, False), (5, True)]:
         _, ys = scan(step, torch.zeros(()), length=torch.tensor(length), reverse=torch.tensor(reverse))
         assert ys.tolist() == sorted(range(length), reverse=reverse)
+
+
+def test_a_list_is_compared_as_it_was_when_pytorch_read_it(follows):
+    def step(h, row):
+        gains, features = [now.gain], [h]
+        features.append(torch.stack(features).sum(0) + row * torch.tensor(gains))
+        gains[0] = 0.0
+        return features[-1], None
+
+    now = types.SimpleNamespace()
+    for now.gain in (5.0, 5.0, 0.0):
+        assert scan(step, torch.zeros(1), torch.ones(4, 1))[0].item() == 4 * now.gain
+    assert len(follows) == 2

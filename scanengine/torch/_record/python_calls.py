@@ -86,7 +86,8 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
             self._check(name, args, kwargs)
             result = self._call(name, lambda: func(*args, **kwargs), args, kwargs)
             if self.events is not None:
-                self.events.append(Event(func, call_modes(), args, kwargs, result))
+                keywords = {key: _frozen(x) for key, x in kwargs.items()}
+                self.events.append(Event(func, call_modes(), _frozen(args), keywords, _frozen(result)))
             return result
         except Exception as error:
             self.failure = FailedCall(error, func, (args, kwargs), list(recorder.history))
@@ -145,6 +146,11 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         if name == "data.__get__":
             recorder.alias(result).memory.is_unversioned = True
         return result
+
+
+def _frozen(x: Any) -> Any:
+    """`x` with copies of its lists, which the code may go on to change."""
+    return type(x)(map(_frozen, x)) if type(x) in (tuple, list) else x
 
 
 def _indices_in(key: Any) -> Sequence[Any]:

@@ -19,7 +19,7 @@ from scanengine._frontend import Code, current_origin, new_lock, pytrees, report
 from scanengine.torch._errors import refusal
 from scanengine.torch._heap import Heap, closed_over
 from scanengine.torch._modes import modes, outside_the_compiler, refuse_transforms, settings
-from scanengine.torch._record.python_state import reachable_state, refuse_hooks
+from scanengine.torch._record.python_state import numbers_named_by, reachable_state, refuse_hooks
 from scanengine.torch._record.recording import NewModules, is_tracing, record, stand_in_for
 from scanengine.torch._record.script import Script
 from scanengine.torch._record.snapshot import AttributeGuards, StepSnapshot
@@ -27,6 +27,7 @@ from scanengine.torch._step import RecordedStep, Unsettled
 
 _MAX_EAGER_STEPS = 3
 _MAX_REMEMBERED = 256
+_CARRY_IT = "keep what changes in the state or pass it in `xs`, and return what it collects as its output"
 
 
 class _Shortcut(NamedTuple):
@@ -107,9 +108,10 @@ class _Scan:
             except Unsettled:
                 if len(self._eager) == _MAX_EAGER_STEPS:
                     what = (
-                        "a step that keeps changing the types or the number of the tensors that it hands on"
+                        "a step that keeps changing a Python value, "
+                        "or the types or the number of the tensors that it hands on"
                     )
-                    raise refusal(what, current_origin(), "return what it collects as its output") from None
+                    raise refusal(what, current_origin(), _CARRY_IT) from None
                 self._eager_step()
         outputs = self._with_eager_outputs(stacked) if self._eager else stacked or ()
         return pytrees.unflatten(self._of_state, self._states), pytrees.unflatten(self._of_output, outputs)
@@ -212,6 +214,7 @@ class _Scan:
             *(stand_in_for(row, is_active=row.requires_grad) for row in rows),
         ]
         heap, count = Heap((given, *reachable_state(self._step), *self._modules)), len(states)
+        numbers = numbers_named_by(self._step)
         recording = record(
             lambda: self._call(given[:count], given[count:]),
             heap,
@@ -219,13 +222,25 @@ class _Scan:
             is_retry=bool(self._modules),
             scripted=len(given),
         )
+        tensors = {at: each.tensor(heap) for at, each in enumerate(recording.inputs)}
+        if recording.script and self._left > 1 and numbers != numbers_named_by(self._step):
+            self._check_repeats(recording.script, heap, tensors)
         step = RecordedStep(recording, heap, count, len(rows))
         if self._left:
             self._check_settled(step, states)
             step.build_loop(reverse=self._reverse, checkpoint=self._checkpoint)
             if recording.script and not step.has_effects:
                 _remember(_scripts, key, (recording.script, step))
-        return step, {at: each.tensor(heap) for at, each in enumerate(recording.inputs)}, heap
+        return step, tensors, heap
+
+    def _check_repeats(self, script: Script, heap: Heap, tensors: dict[int, Tensor]) -> None:
+        """A step may keep a count or a log, but the next step must not depend on it."""
+        count = len(self._states)
+        with heap.holding(heap.tensors):
+            captured = script.follow(lambda given: self._call(given[:count], given[count:]))
+        if captured is None or any(x is not tensors[at] for at, x in captured.items()):
+            what = "a step that changes a Python variable on which the next step depends"
+            raise refusal(what, current_origin(), _CARRY_IT)
 
     def _check_settled(self, step: RecordedStep, states: Sequence[Tensor]) -> None:
         self._check_shapes([y.shape for y in step.returned])

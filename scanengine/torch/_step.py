@@ -24,6 +24,7 @@ from scanengine.torch._lowering.region import CompiledRegion
 from scanengine.torch._lowering.support import first_refusal, hoist_unsupported
 from scanengine.torch._plan import as_recorded, fold_constants, write_back
 from scanengine.torch._record.effects import Computed, Existing, Fresh, Items, Recipe, Verbatim
+from scanengine.torch._record.python_state import plain_part
 from scanengine.torch._record.recording import Recording
 from scanengine.torch._replay import EagerCall
 from scanengine.torch._rolling.decompose import decomposed
@@ -34,7 +35,7 @@ _ANY_LENGTH = (1 << 61) - 1
 
 
 class Unsettled(Exception):
-    """The step changes the types or the number of the tensors that it carries, so it must run eagerly."""
+    """The step changes a Python value, or the types or the number of its tensors, so it must run eagerly."""
 
 
 class RecordedStep:
@@ -184,7 +185,7 @@ def _paired(old: Any, new: Recipe) -> Iterator[tuple[Tensor, Recipe]]:
             [(entries[key], x) for key, x in new.items.items()] if list(entries) == list(new.items) else None
         )
     elif isinstance(new, Verbatim) and not Heap(old).tensors:
-        items = []
+        items = [] if plain_part(old) == plain_part(new.value) else None
     if items is None:
         raise Unsettled
     for pair in items:

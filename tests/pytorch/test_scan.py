@@ -214,7 +214,7 @@ class Tunable(typing.NamedTuple):
         "array[0].item()",
         "tunable[0]",
         "peek(0)",
-        "counts.append(0) or len(counts) // 4",
+        "counts.append(0) or len(counts) // 5",
     ],
 )
 def test_a_step_that_reads_what_no_snapshot_shows_is_run_at_every_call(gain, monkeypatch):
@@ -384,3 +384,40 @@ def test_a_list_is_compared_as_it_was_when_pytorch_read_it(follows):
     for now.gain in (5.0, 5.0, 0.0):
         assert scan(step, torch.zeros(1), torch.ones(4, 1))[0].item() == 4 * now.gain
     assert len(follows) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "global t; t += 1; y = x * t",
+        "y = x * clock.t; clock.t += 1",
+        "y = x * holder.t * holder.w; holder.t += 1",
+        "y = x * flags['first']; flags['first'] = False",
+        "y = x + history[-1]; history.append(y)",
+    ],
+)
+def test_a_step_that_hands_something_on_through_python_is_refused(body):
+    scope = {"t": 0, "flags": {"first": True}, "history": [torch.ones(2)]}
+    scope |= {"clock": types.SimpleNamespace(t=0), "holder": types.SimpleNamespace(t=0, w=torch.ones(2))}
+    exec(f"def step(h, x): {body}; return h + y, None", scope)
+    with pytest.raises(CompileError, match="keep what changes in the state"):
+        scan(scope["step"], torch.zeros(2), torch.ones(9, 2))
+
+
+def test_a_step_may_count_its_runs_and_fill_a_cache():
+    runs, cache, norm = 0, {}, nn.BatchNorm1d(2)
+
+    def counting(h, x):
+        nonlocal runs
+        runs += 1
+        return h + norm(x), None
+
+    def caching(h, x):
+        if "gain" not in cache:
+            cache["gain"] = torch.full((2,), 2.0)
+        return h + x * cache["gain"], None
+
+    x = torch.randn(5, 3, 2)
+    for step in (counting, caching):
+        torch.testing.assert_close(scan(step, x[0], x), python_scan(step, x[0], x))
+    assert norm.num_batches_tracked == 10

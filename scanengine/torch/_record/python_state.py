@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import linecache
 import pickle
 import random
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -27,6 +29,7 @@ _STATELESS = frozenset(
     [type(None), bool, int, float, str, types.ModuleType, torch.Tensor, torch.nn.Parameter]
 )
 _FIRST_ITEMS = 8
+_FIRST_ENTRIES = 64
 _DEEPEST_CALL = 4
 
 
@@ -64,6 +67,19 @@ class Variables:
         items = [item for x in named if type(x) is list for item in x[:_FIRST_ITEMS]]
         own, in_lists = ({id(x): x for x in each if isinstance(x, torch.Tensor)} for each in (named, items))
         return own, in_lists
+
+
+def numbers_named_by(fn: Any) -> list[Any]:
+    """The numbers in `fn`'s free and global variables or just inside them, and the lengths of its lists."""
+    found: list[Any] = []
+    for x in _named_by(fn, _DEEPEST_CALL):
+        if isinstance(x, list | deque):
+            found += len(x), *itertools.islice(x, _FIRST_ITEMS)
+        elif isinstance(x, dict) or is_record(x):
+            found += itertools.islice((x if isinstance(x, dict) else vars(x)).values(), _FIRST_ENTRIES)
+        else:
+            found.append(x)
+    return [x for x in found if isinstance(x, int | float)]
 
 
 def _named_by(fn: Any, depth: int) -> list[Any]:

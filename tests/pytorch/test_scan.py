@@ -405,7 +405,7 @@ def test_a_step_that_hands_something_on_through_python_is_refused(body):
 
 
 def test_a_step_may_count_its_runs_and_fill_a_cache():
-    runs, cache, norm = 0, {}, nn.BatchNorm1d(2)
+    runs, cache, log, norm = 0, {}, [], nn.BatchNorm1d(2)
 
     def counting(h, x):
         nonlocal runs
@@ -417,7 +417,11 @@ def test_a_step_may_count_its_runs_and_fill_a_cache():
             cache["gain"] = torch.full((2,), 2.0)
         return h + x * cache["gain"], None
 
+    def logging(h, x):
+        log.append(f"{h}")
+        return h + x, None
+
     x = torch.randn(5, 3, 2)
-    for step in (counting, caching):
+    for step in (counting, caching, logging):
         torch.testing.assert_close(scan(step, x[0], x), python_scan(step, x[0], x))
     assert norm.num_batches_tracked == 10

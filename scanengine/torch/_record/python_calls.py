@@ -78,6 +78,7 @@ class PythonCalls(TorchFunctionMode):  # type: ignore[misc]
         if name in _METADATA:
             return func(*args, **kwargs)
         if name in ("__repr__", "__format__"):  # printing happens while recording, and not later
+            recorder.has_hidden_calls = True  # so no script could be followed
             with torch._C._DisableTorchDispatch():
                 return func(*args, **kwargs)
         outer, recorder.site = recorder.site, recorder.move_here()

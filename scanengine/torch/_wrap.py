@@ -76,6 +76,7 @@ class _Wrapper:
         if function not in programs:
             for oldest in list(programs)[: 1 - _MAX_PROGRAMS]:
                 delattr(self.structures, programs.pop(oldest).name)
+                self.may_expire = True
             programs[function] = OperatorProgram(function, device, is_dense=True)
             setattr(self.structures, programs[function].name, of_results)
         self.may_expire |= may_expire

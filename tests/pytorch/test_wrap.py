@@ -274,3 +274,11 @@ def test_a_wrapped_function_follows_the_mode_of_a_module(torch):
         assert {key: y.tolist() for key, y in f(x).items()} == (
             {"train": [1, 1]} if mode else {"eval": [2, 2]}
         )
+
+
+def test_a_program_that_was_dropped_is_made_again(torch, monkeypatch):
+    monkeypatch.setattr("scanengine.torch._wrap._MAX_PROGRAMS", 2)
+    double = wrap(lambda x: 2 * x)
+    for change in ({}, {"check_finite": True}, {"strict_dims": not se.config.strict_dims}, {}):
+        with se.config.change(**change):
+            assert double(torch.ones(1)).item() == 2

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -17,10 +18,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine._frontend import Function, Jitted, pytrees, static_key, trace_of
+from scanengine._frontend import Function, Jitted, current_origin, pytrees, static_key, trace_of
+from scanengine.torch._errors import refusal
 from scanengine.torch._heap import Heap, format_path, keys_of
 from scanengine.torch._modes import settings
 from scanengine.torch._operators import run
@@ -50,6 +53,24 @@ class _WrappedCall(NamedTuple):
 
 
 _tracing: ContextVar[_WrappedCall] = ContextVar("wrap")
+
+
+class _Constants(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__array__ and args[0].requires_grad:
+            raise refusal(
+                "a tensor that requires a gradient and is not an argument",
+                current_origin(),
+                "pass it or its module as an argument; to keep its present value as a constant, detach it",
+            )
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _refusing_weights() -> Iterator[None]:
+    """A trace serves every grad mode, so one under `no_grad` must not take a weight for a constant either."""
+    with torch.inference_mode(False), torch.enable_grad(), _Constants():
+        yield
 
 
 class _Wrapper:
@@ -87,7 +108,7 @@ class _Wrapper:
         for leaf, name in zip(leaves, _names_of(call), strict=True):
             leaf.name = name
         count = len(leaves) - len(call.owners.tensors)
-        with call.owners.holding(leaves[count:]):
+        with call.owners.holding(leaves[count:]), _refusing_weights():
             given = pytrees.unflatten(call.structure, leaves[:count]) | call.fixed | call.owners.objects[0]
             bound = inspect.BoundArguments(self.signature, given)
             results, structure = pytrees.flatten(self.fn(*bound.args, **bound.kwargs))

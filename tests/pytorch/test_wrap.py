@@ -8,7 +8,7 @@ import pytest
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine.torch import wrap
+from scanengine.torch import CompileError, wrap
 
 
 def elman(x, h, weights):
@@ -282,3 +282,13 @@ def test_a_program_that_was_dropped_is_made_again(torch, monkeypatch):
     for change in ({}, {"check_finite": True}, {"strict_dims": not se.config.strict_dims}, {}):
         with se.config.change(**change):
             assert double(torch.ones(1)).item() == 2
+
+
+@pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
+def test_a_closed_over_weight_is_refused_unless_it_is_detached(torch, mode):
+    w, x = torch.nn.Parameter(torch.full((2,), 3.0)), torch.ones(2)
+    with getattr(torch, mode)():
+        for fn in (lambda x: x * w, lambda x: w * x, lambda x: x * w.exp()):
+            with pytest.raises(CompileError, match=r"(?s)not an argument.*for fn in.*pass it or its module"):
+                wrap(fn)(x)
+        assert wrap(lambda x: w.detach() * x * w.detach())(x).tolist() == [9, 9]

@@ -91,8 +91,11 @@ def _backward(
     seeded: list[int],
     cotangents: list[Tensor],
 ) -> list[Tensor]:
-    request = Request(tuple(wanted), tuple(seeded))
-    return program_named(name).backward(arguments, ticket, _saved_under(token), request, cotangents)
+    request, saved = Request(tuple(wanted), tuple(seeded)), _saved_under(token)
+    program = program_named(name)
+    return program.backward(
+        arguments, ticket, saved and program.reread(saved, arguments), request, cotangents
+    )
 
 
 def _fake_forward(

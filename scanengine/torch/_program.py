@@ -96,6 +96,11 @@ class OperatorProgram:
             found = self.engine.backward(arrays, request, list(map(as_array, cotangents)), tape)
             return [as_tensor(gradient, stream) for gradient in found]
 
+    def reread(self, saved: Saved, arguments: Sequence[Tensor]) -> Saved:
+        """With the arguments as autograd gave them back: a hook may have copied one that was then written."""
+        with on_current_stream(self.device):
+            return Saved([*map(as_array, arguments), *saved.arrays[len(arguments) :]], saved.tape)
+
     def pullback(self, request: Request) -> OperatorProgram:
         """The backward pass as a program of its own: of the arguments, `shared_tensors` and cotangents."""
         if request not in self._pullbacks:

@@ -292,3 +292,11 @@ def test_a_closed_over_weight_is_refused_unless_it_is_detached(torch, mode):
             with pytest.raises(CompileError, match=r"(?s)not an argument.*for fn in.*pass it or its module"):
                 wrap(fn)(x)
         assert wrap(lambda x: w.detach() * x * w.detach())(x).tolist() == [9, 9]
+
+
+def test_an_argument_may_change_if_a_hook_has_saved_a_copy(torch):
+    [x] = leaves(torch, 3)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        y = wrap(lambda x: x * x)(argument := x.clone())
+        argument.mul_(3)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x)

@@ -19,9 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import unwrap_if_dead
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor, unwrap_if_dead
 
-from scanengine._frontend import Request, result_shapes
+from scanengine._frontend import Request, current_origin, result_shapes
+from scanengine.torch._errors import refusal
 from scanengine.torch._program import OperatorProgram, Saved, program_named
 from scanengine.torch._tensors import torch_device
 
@@ -137,6 +138,12 @@ def _with_autograd(
     return call.below_autograd(arguments)[0]
 
 
+def _refuse_batches(cotangents: Sequence[Any]) -> None:
+    if any(is_legacy_batchedtensor(g) or is_batchedtensor(g) for g in cotangents):
+        way_out = "take the gradients one at a time, as with `vectorize=False`"
+        raise refusal("a batch of gradients through a compiled loop", current_origin(), way_out) from None
+
+
 class _Invocation(NamedTuple):
     program: OperatorProgram
     ticket: Tensor | None
@@ -175,14 +182,18 @@ class Scanengine(torch.autograd.Function):  # type: ignore[misc]
             return (None,) * len(context.needs_input_grad)
         # To unpack the arguments checks that none has been written since.
         (token, *arguments), cotangents = context.saved_tensors, [given[at] for at in request.seeded]
-        if torch.is_grad_enabled():
-            shared = program.shared_tensors(ticket, saved if token is None else _saved_under(token))
-            found = run(program.pullback(request).name, [*arguments, *shared, *cotangents])
-        elif token is None and _is_unobserved(cotangents):
-            found = program.backward(arguments, ticket, saved, request, cotangents)
-        else:
-            token = _token_for(saved) if token is None else token
-            found = BACKWARD(program.name, arguments, ticket, token, *map(list, request), cotangents)
+        try:
+            if torch.is_grad_enabled():
+                shared = program.shared_tensors(ticket, saved if token is None else _saved_under(token))
+                found = run(program.pullback(request).name, [*arguments, *shared, *cotangents])
+            elif token is None and _is_unobserved(cotangents):
+                found = program.backward(arguments, ticket, saved, request, cotangents)
+            else:
+                token = _token_for(saved) if token is None else token
+                found = BACKWARD(program.name, arguments, ticket, token, *map(list, request), cotangents)
+        except RuntimeError:
+            _refuse_batches(cotangents)
+            raise
         gradients: list[Tensor | None] = [None] * (1 + len(arguments))
         for at, gradient in zip(request.wanted, found, strict=True):
             gradients[1 + at] = gradient

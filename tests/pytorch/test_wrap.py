@@ -300,3 +300,9 @@ def test_an_argument_may_change_if_a_hook_has_saved_a_copy(torch):
         y = wrap(lambda x: x * x)(argument := x.clone())
         argument.mul_(3)
         torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_batch_of_gradients_is_refused(torch, create_graph):
+    with pytest.raises(CompileError, match="vectorize=False"):
+        torch.autograd.functional.jacobian(wrap(T.exp), torch.ones(2), create_graph, vectorize=True)

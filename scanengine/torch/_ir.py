@@ -30,10 +30,12 @@ class AtenValue:
     is_known: bool = False
     """Whether it follows from Python's values alone, and so is the same at every call."""
     is_parameter: bool = False
+    is_sparse: bool = False
 
     @staticmethod
     def of(tensor: torch.Tensor, *, is_known: bool = False) -> AtenValue:
-        return AtenValue(tuple(tensor.shape), tensor.dtype, tensor.device, is_known)
+        is_sparse = tensor.layout is not torch.strided
+        return AtenValue(tuple(tensor.shape), tensor.dtype, tensor.device, is_known, is_sparse=is_sparse)
 
     def like(self, shape: Iterable[Any] | None = None) -> AtenValue:
         return AtenValue(

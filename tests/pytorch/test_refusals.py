@@ -75,6 +75,14 @@ def unknown(h):
     return torch.special.i0e(h)
 
 
+SPARSE = torch.eye(2, dtype=torch.float64).to_sparse()
+
+
+@refused("a sparse tensor in a loop")
+def sparse(h):
+    return (SPARSE @ h[:, None])[:, 0]
+
+
 @refused("complex numbers")
 def rotating(h):
     return (h * 1j).sqrt().imag

@@ -35,6 +35,8 @@ def why_unsupported(call: AtenCall) -> tuple[str, str] | None:
     for x in (*call.operands, *call.results):
         if x.dtype.is_complex:
             return "these complex numbers", "keep the real and the imaginary parts in tensors of their own"
+        if x.is_sparse:
+            return "a sparse tensor", "call `to_dense()` before the loop"
         if x.dtype not in ENGINE_DTYPES:
             return f"a tensor of {x.dtype}", "convert it to another dtype before the loop"
         if x.device.type not in ("cpu", "cuda"):

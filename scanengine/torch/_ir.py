@@ -38,9 +38,8 @@ class AtenValue:
         return AtenValue(tuple(tensor.shape), tensor.dtype, tensor.device, is_known, is_sparse=is_sparse)
 
     def like(self, shape: Iterable[Any] | None = None) -> AtenValue:
-        return AtenValue(
-            self.shape if shape is None else tuple(shape), self.dtype, self.device, self.is_known
-        )
+        shape = self.shape if shape is None else tuple(shape)
+        return AtenValue(shape, self.dtype, self.device, self.is_known, is_sparse=self.is_sparse)
 
 
 class Hole(Enum):

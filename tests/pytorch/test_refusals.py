@@ -80,7 +80,7 @@ SPARSE = torch.eye(2, dtype=torch.float64).to_sparse()
 
 @refused("a sparse tensor in a loop")
 def sparse(h):
-    return (SPARSE @ h[:, None])[:, 0]
+    return (SPARSE.T @ h[:, None])[:, 0]
 
 
 @refused("complex numbers")

@@ -54,7 +54,7 @@ _END = _Line(None, GRAD_ONLY, 0, (), None)
 
 
 def _placeholder(x: Tensor) -> Tensor:
-    return x.detach().new_empty(()).expand(x.shape).requires_grad_(x.requires_grad)
+    return x.detach().new_empty((), layout=torch.strided).expand(x.shape).requires_grad_(x.requires_grad)
 
 
 def _kind(x: Tensor) -> tuple[Any, ...]:

@@ -44,7 +44,8 @@ class ViewOp(NamedTuple):
     dtype: torch.dtype
 
     def read(self, builder: AtenBuilder, base: AtenValue) -> AtenValue:
-        return builder.value(self.op, (base, *self.arguments), AtenValue(self.shape, self.dtype, base.device))
+        result = AtenValue(self.shape, self.dtype, base.device, is_sparse=base.is_sparse)
+        return builder.value(self.op, (base, *self.arguments), result)
 
     @property
     def interval(self) -> tuple[int, range] | None:

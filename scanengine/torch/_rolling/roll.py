@@ -245,7 +245,7 @@ def _is_split_result(call: AtenCall) -> bool:
 def _generalised(column: Sequence[AtenValue]) -> AtenValue:
     sizes = zip(*(x.shape for x in column), strict=True)
     shape = tuple(each[0] if len(set(each)) == 1 else None for each in sizes)
-    return AtenValue(shape, column[0].dtype, column[0].device)
+    return AtenValue(shape, column[0].dtype, column[0].device, is_sparse=column[0].is_sparse)
 
 
 def _is_same_number(a: Any, b: Any) -> bool:

@@ -158,7 +158,7 @@ class Heap:
         return [entries_of(container.items) for container in self.containers]
 
 
-def types_of(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
+def types_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     """All that a recording assumes of each."""
     return tuple(
         (x.shape, x.layout is torch.strided and x.stride(), x.dtype, x.device, x.requires_grad, type(x))

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 import scanengine as se
 import scanengine.tensor as T
-from scanengine._frontend import Function, Jitted, current_origin, pytrees, static_key, trace_of
+from scanengine._frontend import Function, Jitted, Origin, current_origin, pytrees, static_key, trace_of
 from scanengine.torch._errors import refusal
 from scanengine.torch._heap import Heap, format_path, keys_of
 from scanengine.torch._modes import settings
@@ -52,31 +52,26 @@ class _WrappedCall(NamedTuple):
     """The arguments that hold tensors in their attributes."""
 
 
-_tracing: ContextVar[_WrappedCall] = ContextVar("wrap")
+class _WeightWatcher(TorchFunctionMode):  # type: ignore[misc]
+    """Sees a trace take a weight for a constant, which is right only for calls that want no gradient."""
 
+    origin: Origin | None = None
 
-class _Constants(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__array__ and args[0].requires_grad:
-            raise refusal(
-                "a tensor that requires a gradient and is not an argument",
-                current_origin(),
-                "pass it or its module as an argument; to keep its present value as a constant, detach it",
-            )
+        converts = func is Tensor.__array__ or (func is Tensor.numpy and not kwargs)  # `force=True` detaches
+        if converts and args[0].requires_grad and torch.is_grad_enabled():
+            self.origin, args = current_origin(), (args[0].detach(), *args[1:])
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def _refusing_weights() -> Iterator[None]:
-    """A trace serves every grad mode, so one under `no_grad` must not take a weight for a constant either."""
-    with torch.inference_mode(False), torch.enable_grad(), _Constants():
-        yield
+_tracing: ContextVar[tuple[_WrappedCall, _WeightWatcher]] = ContextVar("wrap")
 
 
 class _Wrapper:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn, self.signature = fn, inspect.signature(fn)
         self._traces: dict[Hashable, tuple[Jitted, list[Any], dict[Function, OperatorProgram]]] = {}
+        self._constant_weights: weakref.WeakKeyDictionary[Function, Origin] = weakref.WeakKeyDictionary()
         self.may_expire = False
         self.structures = SimpleNamespace()
         """The pytree of each program's results, by name. Dynamo cannot guard a class in a constant."""
@@ -89,11 +84,19 @@ class _Wrapper:
             examples = list(map(_example, kinds, _names_of(call)))
             self._traces[key] = se.jit(self._traced, device=device), examples, {}
         jitted, examples, programs = self._traces[key]
-        token = _tracing.set(call)
+        token = _tracing.set((call, watcher := _WeightWatcher()))
         try:
             function, of_results, may_expire = trace_of(jitted, examples)
         finally:
             _tracing.reset(token)
+        if watcher.origin:
+            self._constant_weights[function], self.may_expire = watcher.origin, True
+        if function in self._constant_weights and torch.is_grad_enabled():
+            raise refusal(
+                "a tensor that requires a gradient and is not an argument",
+                self._constant_weights[function],
+                "pass it or its module as an argument; to keep its present value as a constant, detach it",
+            )
         if function not in programs:
             for oldest in list(programs)[: 1 - _MAX_PROGRAMS]:
                 delattr(self.structures, programs.pop(oldest).name)
@@ -104,11 +107,12 @@ class _Wrapper:
         return programs[function]
 
     def _traced(self, *leaves: T.TensorVariable) -> Any:
-        call = _tracing.get()
+        call, watcher = _tracing.get()
         for leaf, name in zip(leaves, _names_of(call), strict=True):
             leaf.name = name
         count = len(leaves) - len(call.owners.tensors)
-        with call.owners.holding(leaves[count:]), _refusing_weights():
+        # A trace serves every grad mode, so it must see which tensors would have a gradient.
+        with call.owners.holding(leaves[count:]), torch.inference_mode(False), torch.enable_grad(), watcher:
             given = pytrees.unflatten(call.structure, leaves[:count]) | call.fixed | call.owners.objects[0]
             bound = inspect.BoundArguments(self.signature, given)
             results, structure = pytrees.flatten(self.fn(*bound.args, **bound.kwargs))

@@ -284,14 +284,17 @@ def test_a_program_that_was_dropped_is_made_again(torch, monkeypatch):
             assert double(torch.ones(1)).item() == 2
 
 
-@pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
-def test_a_closed_over_weight_is_refused_unless_it_is_detached(torch, mode):
+@pytest.mark.parametrize("first", [None, "no_grad", "inference_mode"])
+def test_a_closed_over_weight_serves_only_calls_that_want_no_gradient(torch, first):
     w, x = torch.nn.Parameter(torch.full((2,), 3.0)), torch.ones(2)
-    with getattr(torch, mode)():
-        for fn in (lambda x: x * w, lambda x: w * x, lambda x: x * w.exp()):
-            with pytest.raises(CompileError, match=r"(?s)not an argument.*for fn in.*pass it or its module"):
-                wrap(fn)(x)
-        assert wrap(lambda x: w.detach() * x * w.detach())(x).tolist() == [9, 9]
+    for fn in (lambda x: x * w, lambda x: w * x, lambda x: x * w.abs(), lambda x: x * w.numpy()):
+        f = wrap(fn)
+        for _ in range(3 if first else 0):
+            with getattr(torch, first)():
+                assert f(x).tolist() == [3, 3]
+        with pytest.raises(CompileError, match=r"(?s)not an argument.*for fn in.*pass it or its module"):
+            f(x)
+    assert wrap(lambda x: w.detach() * x * w.detach())(x).tolist() == [9, 9]
 
 
 def test_an_argument_may_change_if_a_hook_has_saved_a_copy(torch):

@@ -145,7 +145,8 @@ class StepSnapshot:
         if function.__dict__ or (names := _names_read_by(function.__code__)) is None:
             raise _Opaque
         self._codes.append(function.__code__)
-        scope, builtins = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
+        # mypy's cache drops this attribute, so only a run that has one reports it.
+        scope, builtins = function.__globals__, function.__builtins__  # type: ignore[attr-defined, unused-ignore]
         return [
             function.__defaults__,
             function.__kwdefaults__,

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from scanengine.graph.node import Node, Value, scalars_in
 from scanengine.graph.sizes import Shape
+from scanengine.lowering.kernel import AxisKind, Kernel
+from scanengine.lowering.program import Statement, flattened
 from scanengine.lowering.schedule import NEED_NO_KERNEL, without_ones
 from scanengine.ops.control import Cond, Guard
 from scanengine.ops.gather import Gather, Scatter
@@ -13,14 +17,25 @@ from scanengine.ops.product import MatMul
 from scanengine.ops.scan import Scan
 
 
-def batch_axes(loop: Scan) -> Shape:
+def batch_axes(loop: Scan, body: Sequence[Statement]) -> Shape:
     """The most leading axes that all the steps' work has and none of it crosses, axes of 1 aside."""
+    kernels = [each for each in flattened(body) if isinstance(each, Kernel)]
     kept = [*(carry.current for carry in loop.carries), *loop.step_results()]
     axes = without_ones(kept[0].shape) if kept else ()
     count = 0
-    while count < len(axes) and _private_values(loop, axes[: count + 1]):
+    while count < len(axes):
+        batch = axes[: count + 1]
+        if not (_private_values(loop, batch) and all(_leads_with(each, batch) for each in kernels)):
+            break
         count += 1
     return axes[:count]
+
+
+def _leads_with(kernel: Kernel, batch: Shape) -> bool:
+    """A tile cuts a kernel's grid, which need not lead as its result does: a sum's has the axes summed."""
+    leading = [axis for axis, size in enumerate(kernel.shape) if size != 1][: len(batch)]
+    is_reduced = any(kernel.kinds[axis] is AxisKind.REDUCED for axis in leading)
+    return tuple(kernel.shape[axis] for axis in leading) == batch and not is_reduced
 
 
 def _private_values(loop: Scan, batch: Shape) -> set[Value]:

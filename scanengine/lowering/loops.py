@@ -195,7 +195,7 @@ class _LoopLowering:
         for buffer in scratch:
             self.outside.emit(Reserve(buffer))
         title = ("backward " if origin.backward else "") + loop.label
-        batch = batch_axes(loop) if loop.stop is None else ()
+        batch = batch_axes(loop, body) if loop.stop is None else ()
         return Loop(step, loop.length, body, origin, title, loop.reverse, 0, scratch, batch, loop.is_gradient)
 
     def _emit(self, steps: Loop) -> None:

@@ -1,6 +1,7 @@
 """Faults that generated programs have found, each cut down to its cause."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import scanengine as se
@@ -42,3 +43,19 @@ def test_work_that_two_untaken_branches_share_adds_no_nan_to_the_gradient(device
 
     last, _ = se.recur(step, T.ones((), "float64"), x)
     assert_array_equal(se.grad(last, x).eval({x: [-1.0, 4.0]}), [0, 1])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max", "argmax"])
+@pytest.mark.parametrize(
+    ("row", "axis"), [((2, 200, 2), 0), ((200, 200, 2), 0), ((2, 3, 64, 64), 1), ((1, 2, 200, 2), 1)]
+)
+def test_a_step_reduces_an_axis_of_its_row_that_comes_before_the_batch(row, axis, reduction, device):
+    data = np.random.default_rng(0).normal(size=(3, *row))
+    rows = [getattr(x, reduction)(axis) for x in data]
+
+    def last(xs):
+        start = T.zeros(rows[0].shape, "float64")
+        return se.recur(lambda h, x: (h / 2 + getattr(x, reduction)(axis), None), start, xs)[0]
+
+    with se.config.change(threads=3):
+        np.testing.assert_allclose(se.jit(last)(data), rows[0] / 4 + rows[1] / 2 + rows[2], atol=1e-12)

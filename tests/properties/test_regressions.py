@@ -59,3 +59,11 @@ def test_a_step_reduces_an_axis_of_its_row_that_comes_before_the_batch(row, axis
 
     with se.config.change(threads=3):
         np.testing.assert_allclose(se.jit(last)(data), rows[0] / 4 + rows[1] / 2 + rows[2], atol=1e-12)
+
+
+@pytest.mark.parametrize(("value", "times"), [(2 - 2**63, 1), (2**62 + 3, 4)])
+def test_the_remainder_of_a_huge_integer_bounds_a_slice(value, times, device):
+    x, n = T.vector("x"), T.scalar("n", "int64")
+    sums, _ = se.scan(lambda n_t: x[: n_t % 5 * times].sum(), [T.stack([n, n])])
+    assert_array_equal(se.function([x, n], sums)(np.ones(20, "float32"), value), [value % 5 * times] * 2)
+    assert len(x[: n % 5 * times].eval({x: np.ones(20, "float32"), n: value})) == value % 5 * times

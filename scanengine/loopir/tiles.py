@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     counts: Shape
 
     def of_kernel(self, kernel: Kernel) -> Kernel:
-        axes = [axis for axis, size in enumerate(kernel.shape) if size != 1][: len(self.starts)]
+        axes = kernel.leading_axes(len(self.starts))
         counts = dict(zip(axes, self.counts, strict=True))
 
         def moved(access: Access) -> Access:

@@ -33,7 +33,7 @@ def batch_axes(loop: Scan, body: Sequence[Statement]) -> Shape:
 
 def _leads_with(kernel: Kernel, batch: Shape) -> bool:
     """A tile cuts a kernel's grid, which need not lead as its result does: a sum's has the axes summed."""
-    leading = [axis for axis, size in enumerate(kernel.shape) if size != 1][: len(batch)]
+    leading = kernel.leading_axes(len(batch))
     is_reduced = any(kernel.kinds[axis] is AxisKind.REDUCED for axis in leading)
     return tuple(kernel.shape[axis] for axis in leading) == batch and not is_reduced
 

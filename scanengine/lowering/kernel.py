@@ -118,6 +118,10 @@ class Kernel:
     def axes(self, kind: AxisKind) -> list[int]:
         return [axis for axis, each in enumerate(self.kinds) if each is kind]
 
+    def leading_axes(self, count: int) -> list[int]:
+        """The first `count` axes that are not 1: those that a tile of a loop's batch cuts."""
+        return [axis for axis, size in enumerate(self.shape) if size != 1][:count]
+
     def extent(self, kind: AxisKind) -> Size:
         return product(self.shape[axis] for axis in self.axes(kind))
 

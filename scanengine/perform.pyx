@@ -47,6 +47,12 @@ cdef extern from * nogil:
     int64_t se_add_sizes(int64_t a, int64_t b)
     int64_t se_multiply_sizes(int64_t a, int64_t b)
     int64_t se_divide_sizes(int64_t a, int64_t b)
+    ctypedef struct se_wide:
+        pass
+    se_wide se_widen(int64_t a)
+    se_wide se_add_wide(se_wide a, se_wide b)
+    se_wide se_multiply_wide(se_wide a, se_wide b)
+    int64_t se_narrow(se_wide x)
 
 include "executor/instructions.pxi"
 include "executor/memory.pxi"

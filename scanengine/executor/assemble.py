@@ -6,6 +6,7 @@ module handles what is the same on every device. A subclass says how its device 
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from typing import Any, NamedTuple
 
 from scanengine.executor import records
 from scanengine.graph.origin import Origin
-from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, terms_of
+from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in
 from scanengine.lowering.kernel import Kernel
+from scanengine.lowering.overflow import INT64_MAX, int64_terms, may_cancel
 from scanengine.lowering.program import (
     AllreduceCall,
     Assign,
@@ -39,7 +41,6 @@ ARITHMETIC = {
     "differ": Opcode.DIFFER,
     "select": Opcode.SELECT,
 }
-_INT64_MAX = 2**63 - 1
 
 
 class Instruction(NamedTuple):
@@ -93,7 +94,7 @@ class Assembler(ABC):
     def constant(self, number: int) -> int:
         if number not in self._constants:
             self._constants[number] = self.new_registers()
-            self.registers[-1] = max(-_INT64_MAX, min(number, _INT64_MAX))
+            self.registers[-1] = max(-INT64_MAX, min(number, INT64_MAX))
         return self._constants[number]
 
     def emit(self, opcode: int, target: int = 0, a: int = 0, b: int = 0, c: int = 0) -> int:
@@ -107,15 +108,17 @@ class Assembler(ABC):
         """Emit the arithmetic for `size`, and return the register that then holds it."""
         for formula in formulas_in([size], skip=self._computed.__contains__):
             self._computed[formula] = self._formula(formula)
-        result = None
-        for monomial, factor in terms_of(size):
-            factors = [self._computed[a] if isinstance(a, Formula) else self.register(a) for a in monomial]
-            term, *others = factors if factor == 1 and factors else [*factors, self.constant(factor)]
-            for other in others:
-                term = self._operate(Opcode.MULTIPLY, term, other)
-            result = term if result is None else self._operate(Opcode.ADD, result, term)
-        assert result is not None
-        return result
+        terms = [[*map(self._factor, term)] for term in int64_terms(size)]
+        if may_cancel(size):
+            words = [word for term in terms for word in (len(term), *term)]
+            return self._operate(Opcode.POLYNOMIAL, self.record(records.Terms(words)))
+        products = [functools.reduce(functools.partial(self._operate, Opcode.MULTIPLY), x) for x in terms]
+        return functools.reduce(functools.partial(self._operate, Opcode.ADD), products)
+
+    def _factor(self, x: Atom | int) -> int:
+        if isinstance(x, int):
+            return self.constant(x)
+        return self._computed[x] if isinstance(x, Formula) else self.register(x)
 
     def _formula(self, formula: Formula) -> int:
         if (simpler := definition(formula)) is not None:
@@ -135,7 +138,7 @@ class Assembler(ABC):
         first = self.new_registers(len(sizes))
         for register, size in enumerate(sizes, first):
             if isinstance(size, int):
-                self.registers[register] = min(size, _INT64_MAX)
+                self.registers[register] = min(size, INT64_MAX)
             else:
                 self.move(register, size)
         return first

@@ -110,6 +110,8 @@ cdef int execute(Frame* frame) except -1 nogil:
         at += 1
         if i.opcode <= SELECT:
             r[i.target] = arithmetic(i.opcode, r[i.a], r[i.b], r[i.c])
+        elif i.opcode == POLYNOMIAL:
+            r[i.target] = polynomial(<const Terms*>&r[i.a], r)
         elif i.opcode == JUMP_UNLESS:
             if not r[i.a]:
                 at = i.target

@@ -9,6 +9,7 @@ cpdef enum Opcode:
     LESS
     DIFFER
     SELECT         # r[target] = r[b] if r[a] else r[c]
+    POLYNOMIAL     # r[target] = the sum of the Terms at r[a], which may overflow and cancel
     JUMP_UNLESS    # go to instruction `target` unless r[a]
     REPEAT_UNLESS  # the same, backwards: a loop's end
     RESERVE        # r[target] = the address of r[a] bytes, for the Request at r[b]
@@ -43,6 +44,9 @@ cpdef enum Status:  # how a range of steps ended, unless it is the number of a g
 cdef struct Instruction:
     int32_t opcode, target, a, b, c
 
+cdef struct Terms:
+    int64_t words  # a list: for each term, the number of its factors and then their registers
+
 
 cdef inline const int64_t* items(const int64_t* length) noexcept nogil:
     """The items of a record's list, given its field: see records.py."""
@@ -65,3 +69,17 @@ cdef inline int64_t arithmetic(int opcode, int64_t a, int64_t b, int64_t c) noex
     elif opcode == DIFFER:
         return a != b
     return b if a else c
+
+
+cdef int64_t polynomial(const Terms* terms, const int64_t* r) noexcept nogil:
+    cdef const int64_t* term = items(&terms.words)
+    cdef const int64_t* end = term + terms.words
+    cdef se_wide product, total = se_widen(0)
+    cdef int64_t at
+    while term < end:
+        product = se_widen(1)
+        for at in range(term[0]):
+            product = se_multiply_wide(product, se_widen(r[items(term)[at]]))
+        total = se_add_wide(total, product)
+        term = items(term) + term[0]
+    return se_narrow(total)

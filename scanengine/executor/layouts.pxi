@@ -17,7 +17,7 @@ cdef dict layouts():
     r[:] = range(LONGEST_RECORD)
     structs = dict(
         Request=(<Request*>r)[0], Place=(<Place*>r)[0], Allreduce=(<Allreduce*>r)[0], Result=(<Result*>r)[0],
-        Steps=(<Steps*>r)[0], Gemm=(<Gemm*>r)[0],
+        Terms=(<Terms*>r)[0], Steps=(<Steps*>r)[0], Gemm=(<Gemm*>r)[0],
         Launch=(<Launch*>r)[0], Ranges=(<Ranges*>r)[0], Replay=(<Replay*>r)[0],
         Operand=(<Operand*>r)[0], Cublas=(<Cublas*>r)[0], Blas=(<Blas*>r)[0],
     )

@@ -43,6 +43,14 @@ def words_of(record: tuple[Any, ...]) -> Iterator[Size]:
             yield int(field) if isinstance(field, bool) else field
 
 
+# instructions.pxi
+
+
+@checked
+class Terms(NamedTuple):
+    words: list[int]
+
+
 # memory.pxi
 
 

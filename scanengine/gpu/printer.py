@@ -21,7 +21,8 @@ from scanengine.graph.sizes import (
 from scanengine.loopir import ir
 from scanengine.loopir.c_printer import CPrinter
 from scanengine.loopir.walk import free_in, statements_in
-from scanengine.lowering.c_source import Writer, may_overflow, memory_type
+from scanengine.lowering.c_source import Writer, memory_type
+from scanengine.lowering.overflow import may_overflow
 from scanengine.lowering.views import Buffer
 
 _ALIGNMENT = 16

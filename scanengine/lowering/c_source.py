@@ -14,8 +14,9 @@ from importlib import resources
 
 from scanengine.graph.dtypes import BOOL, DTYPES, STORAGE_ONLY, compute_dtype
 from scanengine.graph.node import Array, DType
-from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, leaves, spell, terms_of
-from scanengine.lowering.views import Buffer, Variable
+from scanengine.graph.sizes import Atom, Formula, Size, definition, formulas_in, spell
+from scanengine.lowering.overflow import int64_terms, may_cancel, may_overflow
+from scanengine.lowering.views import Buffer
 from scanengine.ops.scalar_functions import FUNCTIONS
 
 _FORMULAS = {
@@ -27,14 +28,11 @@ _FORMULAS = {
     "select": "{0} ? {1} : {2}",
 }
 _STORED_AS = {"float16": "half", "bfloat16": "bfloat"}
-_INT64_MAX = 2**63 - 1
 
 
-def may_overflow(size: Size) -> bool:
-    """Whether `size` comes of int64 data. One with a kernel's counter is a position, and so is in range."""
-    atoms = leaves([size])
-    has_data = any(atom.bounds[0] < -(2**31) for atom in atoms)
-    return has_data and not any(isinstance(atom, Variable) for atom in atoms)
+def _sum_of_products(arithmetic: str, terms: Iterable[Iterable[str]]) -> str:
+    products = (functools.reduce(f"se_multiply_{arithmetic}({{}}, {{}})".format, term) for term in terms)
+    return functools.reduce(f"se_add_{arithmetic}({{}}, {{}})".format, products)
 
 
 def header(package: str, name: str) -> str:
@@ -139,17 +137,17 @@ class Writer:
 
     def size(self, size: Size) -> str:
         """`size`, whose formulas have been defined, as an operand."""
-        if may_overflow(size):
-            terms = (self._term(*term) for term in terms_of(size))
-            return functools.reduce("se_add_sizes({}, {})".format, terms)
-        text = spell(size, self.name)
-        return text if text.isalnum() else f"({text})"
+        if not may_overflow(size):
+            text = spell(size, self.name)
+            return text if text.isalnum() else f"({text})"
+        terms = [map(self._factor, term) for term in int64_terms(size)]
+        if not may_cancel(size):
+            return _sum_of_products("sizes", terms)
+        widened = [map("se_widen({})".format, term) for term in terms]
+        return f"se_narrow({_sum_of_products('wide', widened)})"
 
-    def _term(self, monomial: Iterable[Atom], factor: int) -> str:
-        factors = [*map(self.name, monomial)]
-        if factor != 1 or not factors:
-            factors.append(f"{max(-_INT64_MAX, min(factor, _INT64_MAX))}LL")
-        return functools.reduce("se_multiply_sizes({}, {})".format, factors)
+    def _factor(self, x: Atom | int) -> str:
+        return f"{x}LL" if isinstance(x, int) else self.name(x)
 
     def pointer(self, buffer: Buffer) -> str:
         return self.name(buffer.address)

@@ -114,8 +114,6 @@ class Elementwise(Op):
                 if np.can_cast(inputs[0].dtype, self.dtype) or _fits(operands[0], self.dtype)
                 else None
             )
-        if self.function == "remainder" and _has_wide_data(operands[0]):
-            return None  # a multiple of `a - b * (a // b)` may be small while its terms overflow
         size = SIZE_ARITHMETIC[self.function](*operands) if all(map(_is_simple, operands)) else None
         return size if size is not None and _fits(size, self.dtype) else None
 
@@ -135,10 +133,6 @@ def _fits(size: Size, dtype: DType) -> bool:
     data = [[a for a in atoms if _is_data(a)] for atoms, _ in algebra.terms_of(size)]
     is_wide = dtype in SIGNED and dtype.itemsize >= 4 and not isinstance(size, int)
     return is_wide and max(map(len, data)) <= (dtype.itemsize == 8)
-
-
-def _has_wide_data(size: Size) -> bool:
-    return any(2**32 < leaf.bounds[1] < math.inf for leaf in algebra.leaves([size]))
 
 
 def _is_data(atom: algebra.Atom) -> bool:

@@ -32,3 +32,40 @@ def test_counts_that_overflow_are_a_memory_error(device):
         se.function([x, a], T.repeat(x[:4], T.stack([a] * 4)))(DATA, 2**62)
     with pytest.raises(MemoryError):
         se.function([a], T.arange(a))(MOST)
+
+
+NOW = 1_800_000_000 * 10**9  # in nanoseconds
+TABLE = np.arange(80, dtype="f").reshape(10, 8)
+OF_TWO_TIMES = {
+    "rows": lambda xp, table, start, stop: xp.ones((stop - start, 8)).cumsum(0),
+    "square": lambda xp, table, start, stop: xp.ones((stop - start, stop - start)).cumsum(0),
+    "cube": lambda xp, table, start, stop: xp.ones((stop - start,) * 3).cumsum(1),
+    "range": lambda xp, table, start, stop: xp.arange((stop - start) * 8),
+    "slice": lambda xp, table, start, stop: table.ravel()[: (stop - start) * 8],
+    "window": lambda xp, table, start, stop: table.ravel()[(stop - start) * 8 :][:4],
+    "row": lambda xp, table, start, stop: table[stop - start],
+    "reshape": lambda xp, table, start, stop: table[:3].reshape((8, stop - start)).sum(1),
+    "remainder": lambda xp, table, start, stop: table.ravel()[: (stop - stop // 5 * 5) * 8],
+}
+
+
+@pytest.mark.parametrize("case", OF_TWO_TIMES)
+def test_a_small_difference_of_huge_integers_is_a_size(case, device):
+    of, table = OF_TWO_TIMES[case], T.matrix("table")
+    sums, _ = se.scan(lambda *times: of(T, table, *times).sum(), [T.stack([a, a]), T.stack([b, b])])
+    f = se.function([table, a, b], [of(T, table, a, b), sums], on_unused_input="ignore")
+    for start in (NOW, -NOW, MOST - 3, -MOST - 1):
+        wanted = of(np, TABLE, start, start + 3)
+        assert [each.tolist() for each in f(TABLE, start, start + 3)] == [wanted.tolist(), [wanted.sum()] * 2]
+
+
+def test_the_huge_integer_that_is_subtracted_may_become_a_constant(device):
+    f = se.function([b], T.ones((b - a, 8)).cumsum(0), givens={a: T.constant(np.int64(NOW))})
+    assert f(NOW + 3).tolist() == np.ones((3, 8)).cumsum(0).tolist()
+
+
+@pytest.mark.parametrize(("gap", "rank"), [(2**61, 1), (5 * 10**9, 2), (7 * 10**9, 2), (10**7, 3)])
+def test_a_large_difference_of_huge_integers_is_a_memory_error(gap, rank, device):
+    f = se.function([a, b], T.ones((*[b - a] * rank, 8)).cumsum(0))
+    with pytest.raises(MemoryError):
+        f(NOW, NOW + gap)

@@ -114,4 +114,6 @@ def grad(cost, wrt):
             if node.serial in cotangents and x.serial in active:
                 term = vjp(cotangents[node.serial])
                 cotangents[x.serial] = cotangents[x.serial] + term if x.serial in cotangents else term
+                if np.isinf(cotangents[x.serial].array.astype(x.dtype)).any():
+                    ARITHMETIC.get().is_finite = False  # in the program's own precision, it has overflowed
     return [cotangents.get(x.serial, Taped(np.zeros(x.shape))).astype(x.dtype) for x in wrt]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from tests.properties.agreement import AMPLIFIED, CLOSE, PARTIAL, UNSTABLE, assert_agree
+from tests.properties.plain_tensor import Taped
+from tests.properties.tape import ARITHMETIC, Arithmetic, grad
 
 NAN, INF = np.nan, np.inf
 
@@ -38,6 +40,17 @@ def test_a_result_that_may_differ_in_nan_is_held_where_it_is_finite():
     assert verdict([NAN, 2], [0, 2], may_differ_in_nan=[0]) == PARTIAL
     with pytest.raises(AssertionError, match="is off by"):
         verdict([NAN, 3], [0, 2], may_differ_in_nan=[0])
+
+
+@pytest.mark.parametrize(("dtype", "is_finite"), [("float32", False), ("float64", True)])
+def test_the_oracle_notes_a_cotangent_that_is_too_large_for_its_variable(dtype, is_finite):
+    x, token = Taped(np.ones((), dtype)), ARITHMETIC.set(arithmetic := Arithmetic())
+    try:
+        with np.errstate(over="ignore"):
+            grad(x * 0 * 1e30 * 1e30, [x])
+    finally:
+        ARITHMETIC.reset(token)
+    assert arithmetic.is_finite == is_finite
 
 
 def test_integers_have_no_tolerance():

@@ -29,7 +29,10 @@ SIZE_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "minimum": algebra.minimum,
     "maximum": algebra.maximum,
     "floor_divide": algebra.floor_divide,
-    "remainder": lambda a, b: algebra.select(b, a - b * algebra.floor_divide(a, b), 0),
+    # By 0 and by -1 it is 0, and by -1 the quotient could overflow.
+    "remainder": lambda a, b: algebra.select(
+        b * algebra.differ(b, -1), a - b * algebra.floor_divide(a, b), 0
+    ),
 }
 
 

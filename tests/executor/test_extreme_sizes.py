@@ -27,6 +27,12 @@ def test_a_bound_that_overflows_still_gives_a_part_of_the_array(device):
             assert result.tolist() == DATA[: len(result)].tolist()
 
 
+def test_a_remainder_is_exact(device):
+    f = se.function([x, a, b], x[: a % b])
+    for n, by in itertools.product(EXTREMES, repeat=2):
+        assert f(DATA, n, by).tolist() == DATA[: n % by].tolist()
+
+
 def test_counts_that_overflow_are_a_memory_error(device):
     with pytest.raises(MemoryError):
         se.function([x, a], T.repeat(x[:4], T.stack([a] * 4)))(DATA, 2**62)

@@ -94,7 +94,7 @@ class Assembler(ABC):
     def constant(self, number: int) -> int:
         if number not in self._constants:
             self._constants[number] = self.new_registers()
-            self.registers[-1] = max(-INT64_MAX, min(number, INT64_MAX))
+            self.registers[-1] = number
         return self._constants[number]
 
     def emit(self, opcode: int, target: int = 0, a: int = 0, b: int = 0, c: int = 0) -> int:

@@ -18,6 +18,7 @@ from scanengine.loopir.checked_memory import uninitialised
 from scanengine.loopir.numpy_routines import routines
 from scanengine.loopir.partition import Target
 from scanengine.loopir.walk import assigned_in, free_in
+from scanengine.lowering.overflow import INT64_MAX
 from scanengine.lowering.views import Buffer, Literal
 from scanengine.ops.scalar_functions import FUNCTIONS
 from scanengine.perform import Status
@@ -25,7 +26,6 @@ from scanengine.perform import Status
 Environment = MutableMapping[ir.Parameter, Any]
 """A number for each atom, and a `Pointer` for each buffer."""
 
-_LARGEST = 2**63 - 1
 _INTRINSICS: dict[str, Any] = {
     "position": lambda index, size: max(min(index + size if index < 0 else index, size - 1), 0),
     "minimum_of_chain": np.minimum,
@@ -69,7 +69,7 @@ def evaluate(size: Size, values: Mapping[ir.Parameter, Any]) -> int:
 
     exact = sum(factor * math.prod(map(of, monomial)) for monomial, factor in size.terms)
     assert isinstance(exact, int)
-    return max(-_LARGEST, min(exact, _LARGEST))
+    return max(-INT64_MAX, min(exact, INT64_MAX))
 
 
 class _Exited(Exception):
